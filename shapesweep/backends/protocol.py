@@ -1,0 +1,114 @@
+"""What a backend must provide. Its methods run only in workers, and may crash or hang there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from shapesweep.shapes.profiles import InputRange
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Tensors = Mapping[str, np.ndarray]
+
+
+class Refusal(Exception):
+    """The compiler or its engine said no, in these words.
+
+    `poisoned` means that the process cannot run anything more, as after a sticky CUDA error.
+    """
+
+    def __init__(self, *messages: str, poisoned: bool = False) -> None:
+        super().__init__("\n".join(messages))
+        self.messages = messages
+        self.poisoned = poisoned
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """The user's choices that can change what a backend does. Each backend reads those it has."""
+
+    target: str | None = None
+    workspace: int | None = None
+    optimization_level: int | None = None
+    architecture: str | None = None
+    specialization: str = "both"
+    shape_mode: str = "auto"
+    plugins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Task:
+    """One worker's use of a backend. `cache` is a folder shared with other trials, if one may be."""
+
+    precision: str
+    options: BuildOptions = BuildOptions()
+    threads: int = 1
+    cache: Path | None = None
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How a backend does a precision.
+
+    `typing` is `strong` when it runs a graph rewritten to that precision, `weak` when it takes the
+    original graph and a flag, and None when it cannot do it; `note` tells the user why, or warns.
+    """
+
+    typing: str | None = "strong"
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend can do on this machine."""
+
+    version: str
+    precisions: Mapping[str, Precision]
+    target: str = ""
+    gpu: str = ""
+    driver: str = ""
+    cannot_run: str = ""  # Why engines cannot execute here, if that is known without trying.
+    builds_on_gpu: bool = False  # Builds time kernels, so they need a GPU to themselves.
+    has_limits: bool = False  # `check_shapes` can refuse shapes that the model accepts.
+    joins_names: bool = False  # Dimensions that share a placeholder name are forced to be equal.
+    options: tuple[str, ...] = ()  # The fields of BuildOptions that it reads.
+
+
+@dataclass(frozen=True)
+class Built:
+    """An engine was written. `mode` says how, where a backend has several ways."""
+
+    warnings: tuple[str, ...] = field(default=())
+    mode: str = ""
+
+
+class Engine(Protocol):
+    device_bytes: int | None
+
+    def infer(self, feeds: Tensors) -> Mapping[str, Tensors]:
+        """The outputs by name, for each set of kernels that may serve this shape ('' if only one)."""
+
+    def time(self, feeds: Tensors, repeats: int) -> list[float]:
+        """Milliseconds for each of `repeats` warm runs, without copies to and from the device."""
+
+
+class Backend(Protocol):
+    """An adapter module defines `backend(task: Task) -> Backend`. Failures raise Refusal."""
+
+    def capabilities(self) -> Capabilities:
+        """Raises UsageError for an option value that it does not know."""
+
+    def parse(self, model: Path) -> Any:
+        """Reads the model. Whatever fails here fails for every profile."""
+
+    def check_shapes(self, network: Any, ranges: Mapping[str, InputRange]) -> None:
+        """Refuses if `build` would refuse the opt shapes as invalid, at a fraction of the cost."""
+
+    def build(self, network: Any, ranges: Mapping[str, InputRange], engine: Path) -> Built:
+        """Writes one file, from which `load` works in any process."""
+
+    def load(self, engine: Path) -> Engine: ...

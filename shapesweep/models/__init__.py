@@ -1,0 +1,1 @@
+"""Reading ONNX, making input data and rewriting graphs."""

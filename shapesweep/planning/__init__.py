@@ -1,0 +1,1 @@
+"""What to try next. Pure: answers come in through callbacks."""

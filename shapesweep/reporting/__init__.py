@@ -1,0 +1,1 @@
+"""Tables, summaries and snippets for other tools."""

@@ -1,0 +1,1 @@
+"""Worker processes, and the sweep that drives them."""

@@ -1,0 +1,1 @@
+"""Axes, profiles, rules and their text forms. Pure, and on the standard library alone."""
