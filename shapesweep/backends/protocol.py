@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -60,6 +60,7 @@ class Precision:
 
     typing: str | None = "strong"
     note: str = ""
+    judged_as: str | None = None  # The precision that it really has, if another.
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Capabilities:
     """What a backend can do on this machine."""
 
     version: str
-    precisions: Mapping[str, Precision]
+    precisions: Mapping[str, Precision]  # One that is left out cannot be done.
     target: str = ""
     gpu: str = ""
     driver: str = ""
@@ -75,6 +76,7 @@ class Capabilities:
     builds_on_gpu: bool = False  # Builds time kernels, so they need a GPU to themselves.
     has_limits: bool = False  # `check_shapes` can refuse shapes that the model accepts.
     joins_names: bool = False  # Dimensions that share a placeholder name are forced to be equal.
+    caches: bool = False  # It makes use of `Task.cache`.
     options: tuple[str, ...] = ()  # The fields of BuildOptions that it reads.
 
 
@@ -82,7 +84,7 @@ class Capabilities:
 class Built:
     """An engine was written. `mode` says how, where a backend has several ways."""
 
-    warnings: tuple[str, ...] = field(default=())
+    warnings: tuple[str, ...] = ()
     mode: str = ""
 
 
@@ -91,6 +93,9 @@ class Engine(Protocol):
 
     def infer(self, feeds: Tensors) -> Mapping[str, Tensors]:
         """The outputs by name, for each set of kernels that may serve this shape ('' if only one)."""
+
+    def close(self) -> None:
+        """Frees what it holds, and saves what it has to add to the shared cache."""
 
     def time(self, feeds: Tensors, repeats: int) -> list[float]:
         """Milliseconds for each of `repeats` warm runs, without copies to and from the device."""

@@ -1,0 +1,78 @@
+"""What a sweep was asked, and what it learned besides its trials."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shapesweep.records.trials import Attempt
+from shapesweep.shapes.axes import Signature
+from shapesweep.shapes.rules import Envelope, Rule
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One precision on one backend.
+
+    `judged_as` is the precision whose gate applies, `typing` is `strong` or `weak`, and `cannot_run`
+    says why its engines are only built.
+    """
+
+    backend: str
+    precision: str
+    version: str
+    judged_as: str
+    typing: str
+    target: str = ""
+    gpu: str = ""
+    driver: str = ""
+    cannot_run: str = ""
+    has_limits: bool = False
+    converted: str = ""  # The rewritten model that was built, relative to the run folder.
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """The user's gates: one for all, and others by output name or wildcard. `ignored` are not judged."""
+
+    default: float | None = None
+    outputs: Mapping[str, float] | None = None
+    ignored: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Opens a sweep in the journal. Sweeps with the same `id` are one sweep, resumed.
+
+    `options` are the keywords of `run` that would repeat it. `nodes` maps the names that a compiler may
+    mention to the node they belong to.
+    """
+
+    id: str
+    model: str
+    digest: str
+    signature: Signature
+    envelope: Envelope
+    lanes: tuple[Lane, ...]
+    model_rule: Rule | None
+    builder_rules: Mapping[str, Rule]
+    tolerances: Tolerances
+    options: Mapping[str, Any]
+    environment: Mapping[str, str]
+    outputs: tuple[str, ...] = ()
+    nodes: Mapping[str, str] | None = None
+    notes: tuple[str, ...] = ()
+    traffic: tuple[tuple[int, ...], ...] = ()  # A point's sizes, then its count.
+
+    def lane(self, backend: str, precision: str) -> Lane:
+        return next(lane for lane in self.lanes if (lane.backend, lane.precision) == (backend, precision))
+
+
+@dataclass
+class History:
+    """The latest sweep of a run folder. `undone` is None until it has ended, then says what was left."""
+
+    plan: Plan
+    attempts: dict[str, list[Attempt]] = field(default_factory=dict)
+    undone: tuple[str, ...] | None = None

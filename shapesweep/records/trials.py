@@ -1,0 +1,86 @@
+"""Raw measurements. No verdict is stored, so a new tolerance needs no rebuild."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shapesweep.shapes.profiles import Point, Profile
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`how` is `refused`, `crashed`, `timeout`, or `memory` when we ended a process that outgrew the host."""
+
+    stage: str
+    how: str
+    messages: tuple[str, ...] = ()
+    signal: str = ""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One output against the reference.
+
+    `error` is the relative L2 error of the worst batch row, and `peak` that row's worst element over
+    its largest. `blind` says why a match would prove nothing. `kernels` names the worst kernel set.
+    """
+
+    output: str
+    error: float = 0.0
+    peak: float = 0.0
+    max_abs: float = 0.0
+    cosine: float | None = None
+    nonfinite: int = 0
+    wrong_shape: str = ""
+    blind: str = ""
+    top1: float | None = None
+    matched: bool = False
+    kernels: str = ""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One shape, with one `case` of input data.
+
+    It has measurements, or a failure, or was not run: the model rejects it (`invalid`) or it was
+    `skipped`, each with the reason.
+    """
+
+    point: Point
+    case: str = ""
+    measurements: tuple[Measurement, ...] = ()
+    failure: Failure | None = None
+    invalid: str = ""
+    skipped: str = ""
+    latency_ms: float | None = None
+    latency_p95_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One build of a trial and what was run on it. A retry or a confirmation is another attempt.
+
+    `thorough` means it was probed densely, `cached` that it shared a compiler cache with other trials.
+    """
+
+    trial: str
+    backend: str
+    precision: str
+    profile: Profile
+    failure: Failure | None = None
+    warnings: tuple[str, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    build_s: float | None = None
+    total_s: float | None = None
+    engine_bytes: int | None = None
+    device_bytes: int | None = None
+    mode: str = ""
+    gpu: str = ""
+    host: str = ""
+    thorough: bool = False
+    cached: bool = False
+    engine: str = ""
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [each for each in (self.failure, *(probe.failure for probe in self.probes)) if each]

@@ -1,0 +1,170 @@
+"""From --min, --opt, --max and --dim to the envelope that the user asks about."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from shapesweep.errors import UsageError, unknown
+from shapesweep.shapes import expressions, text
+from shapesweep.shapes.axes import Misfit, Signature, Tie
+from shapesweep.shapes.profiles import Box
+from shapesweep.shapes.rules import Condition, Envelope, Listed, Period, Sum
+
+MAX_SIZES_ON_AN_AXIS = 2_000_000
+
+Sizes = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Sizes by axis name. A repeated option gives alternatives, and any of them may leave axes out."""
+
+    signature: Signature
+    mins: tuple[Sizes, ...] = ()
+    opts: tuple[Sizes, ...] = ()
+    maxes: tuple[Sizes, ...] = ()
+    dims: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def low(self, axis: str) -> int | None:
+        """The smallest size asked for, if one was."""
+        if axis in self.dims:
+            return self.dims[axis][0]
+        return min((each[axis] for each in self.mins if axis in each), default=None)
+
+    def high(self, axis: str) -> int | None:
+        if axis in self.dims:
+            return self.dims[axis][-1]
+        return max((each[axis] for each in self.maxes if axis in each), default=None)
+
+    @property
+    def assumed(self) -> list[str]:
+        """The axes whose minimum is ours to choose."""
+        return [axis for axis in self.signature.axes if self.low(axis) is None]
+
+    def envelope(self) -> Envelope:
+        """Raises UsageError if sizes are missing or contradict each other. An assumed minimum is 1."""
+        signature = self.signature
+        known = {axis: size for axis in signature.all_axes if (size := self.high(axis)) is not None}
+        if missing := [axis for axis in signature.axes if axis not in known]:
+            raise UsageError(
+                f"No maximum was given for {text.joined([repr(axis) for axis in missing])}. "
+                f"Give {text.template(signature, known)}, or --dim '{missing[0]}=LOW..HIGH'."
+            )
+        lows, conditions = [], self._tied_limits()
+        for axis in signature.axes:
+            opts = [each[axis] for each in self.opts if axis in each]
+            low, high = self.low(axis), known[axis]
+            low = min(1, high, *opts) if low is None else low
+            if low > high:
+                raise UsageError(f"The minimum of '{axis}' ({low}) is above its maximum ({high}).")
+            if outside := [size for size in opts if not low <= size <= high]:
+                raise UsageError(f"--opt gives '{axis}' {outside[0]}, outside its range {low}..{high}.")
+            sizes = self.dims.get(axis, range(low, high + 1))
+            if len(sizes) > MAX_SIZES_ON_AN_AXIS:
+                raise UsageError(
+                    f"Axis '{axis}' spans {len(sizes):,} sizes, and {MAX_SIZES_ON_AN_AXIS:,} is the most. "
+                    f"Give it a step, as in --dim '{axis}=1024..{high}:1024'."
+                )
+            if not isinstance(sizes, range):
+                conditions.append(Listed(axis, frozenset(sizes), True))
+            elif sizes.step > 1:
+                conditions.append(Period(axis, sizes.step, frozenset({low % sizes.step})))
+            lows.append(low)
+        envelope = Envelope(Box(tuple(lows), signature.point(known)), tuple(conditions))
+        for axis, size in signature.sizes(envelope.box.max).items():
+            if size > text.MAX_SIZE:
+                raise UsageError(f"Axis '{axis}' would reach {size}, and {text.MAX_SIZE} is the most.")
+        return envelope
+
+    def _tied_limits(self) -> list[Condition]:
+        limits: list[Condition] = []
+        for tie in self.signature.ties:
+            limits.append(Sum((tie.axis,), ">=", self.low(tie.axis) or 0))
+            if (high := self.high(tie.axis)) is not None:
+                limits.append(Sum((tie.axis,), "<=", high))
+        return limits
+
+
+def read(
+    signature: Signature,
+    mins: Sequence[text.ShapeLike] = (),
+    opts: Sequence[text.ShapeLike] = (),
+    maxes: Sequence[text.ShapeLike] = (),
+    dims: Sequence[str] = (),
+) -> Request:
+    """--dim wins over the other three, and a later --dim over an earlier one."""
+    spans: dict[str, Sequence[int]] = {}
+    ties = {tie.axis: tie for tie in _ties_in_names(signature)}
+    for each in dims:
+        axis, sizes = _dim(each, signature)
+        spans.pop(axis, None), ties.pop(axis, None)
+        if isinstance(sizes, str):
+            ties[axis] = Tie(axis, sizes)
+        else:
+            spans[axis] = sizes
+    return Request(
+        signature.tied(ties.values()),
+        _alternatives("--min", mins, signature),
+        _alternatives("--opt", opts, signature),
+        _alternatives("--max", maxes, signature),
+        spans,
+    )
+
+
+def _alternatives(option: str, given: Sequence[text.ShapeLike], signature: Signature) -> tuple[Sizes, ...]:
+    """Repeats that name other inputs complete each other; those that name the same ones are alternatives."""
+    groups: list[dict[str, tuple[int, ...]]] = []
+    try:
+        for each in given:
+            shapes = text.resolve(each, signature)
+            if groups and not groups[-1].keys() & shapes.keys():
+                groups[-1].update(shapes)
+            else:
+                groups.append(shapes)
+        return tuple(signature.read(shapes) for shapes in groups)
+    except Misfit as problem:
+        raise UsageError(f"{option}: {problem}.") from None
+
+
+def _dim(given: str, signature: Signature) -> tuple[str, Sequence[int] | str]:
+    name, equals, value = (part.strip() for part in given.rpartition("="))
+    if not (name and equals and value):
+        raise UsageError(
+            f"Cannot read --dim '{given}'. Write batch=1..8, height=512..704:32, batch=1,2,4 or total=past+seq."
+        )
+    places = {f"{t.name}[{i}]": dim for t in signature.inputs for i, dim in enumerate(t.form)}
+    axis = name if name in signature.all_axes else places.get(name.strip("'\""), name.strip("'\""))
+    if axis not in signature.all_axes or isinstance(axis, int):
+        raise unknown("axis", name, signature.all_axes)
+    sizes: Sequence[int]
+    if span := re.fullmatch(r"([0-9]{1,10})\s*\.\.\s*([0-9]{1,10})(?:\s*:\s*([0-9]{1,10}))?", value):
+        low, high, step = int(span[1]), int(span[2]), int(span[3] or 1)
+        if low > high:
+            raise UsageError(f"--dim '{given}': the minimum ({low}) is above the maximum ({high}).")
+        if step == 0:
+            raise UsageError(f"--dim '{given}': the step must be at least 1.")
+        sizes = range(low, high + 1, step)
+    elif re.fullmatch(r"[\[(]?\s*[0-9]{1,10}(\s*,\s*[0-9]{1,10})*\s*,?\s*[\])]?", value):
+        listed = sorted(set(map(int, re.findall("[0-9]+", value))))
+        sizes = listed if len(listed) > 1 else range(listed[0], listed[0] + 1)
+    elif expressions.parse(value, signature.all_axes).names:
+        return axis, value
+    else:
+        raise UsageError(f"--dim '{given}' names no other axis. For a range, write {name}=LOW..HIGH.")
+    return axis, sizes
+
+
+def _ties_in_names(signature: Signature) -> list[Tie]:
+    """Exporters name some axes by formula. `past + 1` is left out: they write it for `past + seq` too."""
+    plain = tuple(axis for axis in signature.all_axes if axis.isidentifier())
+    ties = []
+    for axis in signature.all_axes:
+        try:
+            names = [] if axis in plain else expressions.parse(axis, plain).names
+        except UsageError:
+            continue
+        if len(names) > 1 or (names and "*" in axis):
+            ties.append(Tie(axis, axis))
+    return ties

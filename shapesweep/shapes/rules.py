@@ -1,0 +1,178 @@
+"""Which shapes work: conditions on axis sizes, with the evidence for them.
+
+Conditions on several axes use nothing but arithmetic, so they apply to columns of sizes as well.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from shapesweep.shapes.profiles import Box, Point
+from shapesweep.shapes.text import listing
+
+_TESTS: dict[str, Callable[[Any, int], Any]] = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "==": operator.eq,
+    "%": lambda value, number: value % number == 0,
+}
+_WORDS = {">=": "is at least", "<=": "is at most", "==": "is exactly", "%": "is a multiple of"}
+
+
+@dataclass(frozen=True)
+class Sum:
+    """A bound on one axis, or on a sum or difference of axes."""
+
+    kind: ClassVar[str] = "sum"
+    plus: tuple[str, ...]
+    test: str
+    number: int
+    minus: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.plus + self.minus
+
+    def value(self, sizes: Mapping[str, Any]) -> Any:
+        return sum(sizes[axis] for axis in self.plus) - sum(sizes[axis] for axis in self.minus)
+
+    def holds(self, sizes: Mapping[str, Any]) -> Any:
+        return _TESTS[self.test](self.value(sizes), self.number)
+
+    def __str__(self) -> str:
+        if self.minus and self.number == 0:
+            return f"{' + '.join(self.plus)} {_WORDS[self.test]} {' + '.join(self.minus)}"
+        return f"{' - '.join([' + '.join(self.plus), *self.minus])} {_WORDS[self.test]} {self.number}"
+
+
+@dataclass(frozen=True)
+class Cells:
+    """How many cells an axis has after a strided layer: `(size + offset) // stride`."""
+
+    axis: str
+    stride: int = 1
+    offset: int = 0
+
+    def count(self, sizes: Mapping[str, Any]) -> Any:
+        count = (sizes[self.axis] + self.offset) // self.stride
+        return count * (count > 0)
+
+    def __str__(self) -> str:
+        if self.stride > 1 and self.offset == self.stride - 1:
+            return f"ceil({self.axis} / {self.stride})"
+        size = f"({self.axis} {'-+'[self.offset > 0]} {abs(self.offset)})" if self.offset else self.axis
+        return f"({size} // {self.stride})" if self.stride > 1 else size
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: ClassVar[str] = "product"
+    factors: tuple[Cells, ...]
+    test: str
+    number: int
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(factor.axis for factor in self.factors)
+
+    def value(self, sizes: Mapping[str, Any]) -> Any:
+        return math.prod(factor.count(sizes) for factor in self.factors)
+
+    def holds(self, sizes: Mapping[str, Any]) -> Any:
+        return _TESTS[self.test](self.value(sizes), self.number)
+
+    def __str__(self) -> str:
+        return f"{' * '.join(map(str, self.factors))} {_WORDS[self.test]} {self.number}"
+
+
+@dataclass(frozen=True)
+class Period:
+    """`also` holds small sizes that work out of step, usually by broadcasting."""
+
+    kind: ClassVar[str] = "period"
+    axis: str
+    period: int
+    residues: frozenset[int]
+    also: frozenset[int] = frozenset()
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return (self.axis,)
+
+    def holds(self, sizes: Mapping[str, Any]) -> bool:
+        return sizes[self.axis] % self.period in self.residues or sizes[self.axis] in self.also
+
+    def __str__(self) -> str:
+        if self.residues == {0}:
+            words = "even" if self.period == 2 else f"a multiple of {self.period}"
+        elif 0 not in self.residues and len(self.residues) == self.period - 1:
+            words = "odd" if self.period == 2 else f"not a multiple of {self.period}"
+        else:
+            words = f"{listing(self.residues)} mod {self.period}"
+        return f"{self.axis} is {words}" + (f" (or {listing(self.also)})" if self.also else "")
+
+
+@dataclass(frozen=True)
+class Listed:
+    kind: ClassVar[str] = "listed"
+    axis: str
+    sizes: frozenset[int]
+    allowed: bool
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return (self.axis,)
+
+    def holds(self, sizes: Mapping[str, Any]) -> bool:
+        return (sizes[self.axis] in self.sizes) == self.allowed
+
+    def __str__(self) -> str:
+        return f"{self.axis} is {'' if self.allowed else 'not '}{listing(self.sizes)}"
+
+
+Condition = Sum | Product | Period | Listed
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """The shapes that the user asks about: a box, thinned by steps, lists and limits on tied axes."""
+
+    box: Box
+    conditions: tuple[Condition, ...] = ()
+
+    def holds(self, point: Point, sizes: Mapping[str, int]) -> bool:
+        return self.box.holds(point) and all(each.holds(sizes) for each in self.conditions)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What a model or a builder accepts.
+
+    The conditions speak for untested shapes only inside `domain`, and only if they were `confirmed`
+    on shapes that did not shape them. `example` is one refusal, in the refuser's words.
+    """
+
+    domain: Envelope
+    conditions: tuple[Condition, ...] = ()
+    confirmed: bool = False
+    accepted: frozenset[Point] = frozenset()
+    rejected: frozenset[Point] = frozenset()
+    example: str = ""
+
+    def accepts(self, point: Point, sizes: Mapping[str, int]) -> bool | None:
+        """None where it is not known."""
+        if self.tested(point):
+            return point in self.accepted
+        if not self.confirmed or not self.domain.holds(point, sizes):
+            return None
+        return self.broken(sizes) is None
+
+    def tested(self, point: Point) -> bool:
+        return point in self.accepted or point in self.rejected
+
+    def broken(self, sizes: Mapping[str, int]) -> Condition | None:
+        return next((each for each in self.conditions if not each.holds(sizes)), None)

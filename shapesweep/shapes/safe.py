@@ -1,0 +1,224 @@
+"""The answer of a sweep, as kept in `safe.json`. A service can load it with the standard library alone."""
+
+from __future__ import annotations
+
+import heapq
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from shapesweep.errors import UsageError, unknown
+from shapesweep.shapes import codec, text
+from shapesweep.shapes.axes import Misfit, Signature
+from shapesweep.shapes.profiles import Box, Point, Profile, Shape, at_most, moved
+from shapesweep.shapes.rules import Envelope, Rule
+
+FORMAT = 1
+VERDICTS = ("safe", "builds", "unknown", "unsafe")  # From best to worst.
+_PADDING_STEPS = 5000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """True when the shape is `safe` or `builds`.
+
+    `tested` says that this very shape was tried, so the verdict is no inference. For a shape that is
+    not usable, `nearest` is the smallest usable one that it can be padded to.
+    """
+
+    verdict: str
+    tested: bool
+    reason: str
+    shape: str = ""
+    nearest: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.verdict in ("safe", "builds")
+
+    @property
+    def nearest_shapes(self) -> dict[str, Shape] | None:
+        return {str(name): shape for name, shape in text.parse(self.nearest)} if self.nearest else None
+
+
+@dataclass(frozen=True)
+class SafeProfile:
+    """`passed` holds the shapes at which its engine matched. `capped` means larger ones could not be run."""
+
+    profile: Profile
+    trial: str
+    verified: bool
+    share: float
+    passed: frozenset[Point] = frozenset()
+    capped: bool = False
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Shapes at which everything that was tried failed."""
+
+    box: Box
+    reason: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """One backend, precision and GPU model. `coverage` is the share of working shapes in its profiles."""
+
+    backend: str
+    precision: str
+    gpu: str
+    profiles: tuple[SafeProfile, ...]
+    coverage: float
+    builder_rule: Rule | None = None
+    hazards: tuple[Hazard, ...] = ()
+
+    @cached_property
+    def _failed(self) -> dict[Point, str]:
+        return {each.box.min: each.reason for each in self.hazards if each.box.min == each.box.max}
+
+
+@dataclass(frozen=True)
+class SafeRanges:
+    model: str
+    signature: Signature
+    envelope: Envelope
+    model_rule: Rule | None
+    targets: tuple[Target, ...]
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> SafeRanges:
+        """From a `safe.json`, or the run folder that holds one."""
+        file = Path(path, "safe.json") if Path(path).is_dir() else Path(path)
+        try:
+            data = json.loads(file.read_bytes())
+            if data["format"] <= FORMAT:
+                return codec.decode(cls, data)
+        except OSError as error:
+            raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UsageError(f"{file} is not a safe.json of ours. `shapesweep show` rewrites it.") from None
+        raise UsageError(f"{file} has format {data['format']}. Upgrade shapesweep to read it.")
+
+    def to_json(self) -> str:
+        data = codec.encode(self)
+        for target, entry in zip(self.targets, data["targets"], strict=True):
+            for each, record in zip(target.profiles, entry["profiles"], strict=True):
+                record.update(text.profile_texts(self.signature, each.profile))
+        return json.dumps({"format": FORMAT, "axes": self.signature.axes, **data})
+
+    def select(self, precision: str | None = None, backend: str | None = None) -> list[Target]:
+        chosen = list(self.targets)
+        for what, wanted in (("backend", backend), ("precision", precision)):
+            known = dict.fromkeys(getattr(target, what) for target in chosen)
+            if wanted is not None and wanted not in known:
+                raise unknown(f"{what} for this run:", wanted, known)
+            chosen = [target for target in chosen if wanted in (None, getattr(target, what))]
+        return chosen
+
+    def check(self, shapes: text.ShapeLike, precision: str | None = None, backend: str | None = None) -> Verdict:
+        """The worst verdict over the precisions and backends swept, unless one is named."""
+        targets = self.select(precision, backend)
+        try:
+            given = text.resolve(shapes, self.signature)
+            sizes = self.signature.read(given)
+        except Misfit as problem:
+            return Verdict("unsafe", False, str(problem), str(shapes))
+        if missing := [axis for axis in self.signature.axes if axis not in sizes]:
+            raise UsageError(f"The shape '{text.shapes_text(given)}' gives no size for axis '{missing[0]}'.")
+        point = self.signature.point(sizes)
+        verdict = self._untied(sizes)
+        if verdict is None:
+            verdict = self.check_point(point, targets)
+        padded = None if verdict else self._padded(point, sizes, targets)
+        nearest = None if padded is None else text.point_text(self.signature, padded)
+        return replace(verdict, shape=text.shapes_text(given), nearest=nearest)
+
+    def check_point(self, point: Point, targets: Sequence[Target]) -> Verdict:
+        sizes = self.signature.sizes(point)
+        verdicts = [(self._judge(point, sizes, target), target) for target in targets]
+        if not verdicts:
+            return Verdict("unknown", False, "the run has no results yet")
+        worst, target = max(verdicts, key=lambda pair: (VERDICTS.index(pair[0].verdict), not pair[0].tested))
+        if all(verdict.verdict == worst.verdict for verdict, _ in verdicts):
+            return worst
+        return replace(worst, reason=f"{target.precision} on {target.backend}: {worst.reason}")
+
+    def _untied(self, sizes: Mapping[str, int]) -> Verdict | None:
+        expected = self.signature.sizes(self.signature.point(sizes))
+        for tie in self.signature.ties:
+            if sizes.get(tie.axis, expected[tie.axis]) != expected[tie.axis]:
+                if tie.required:
+                    return Verdict("unsafe", False, f"the model needs {tie}")
+                return Verdict("unknown", False, f"only shapes with {tie} were swept")
+        return None
+
+    def _judge(self, point: Point, sizes: Mapping[str, int], target: Target) -> Verdict:
+        holders = [each for each in target.profiles if each.profile.box.holds(point)]
+        if ran := next((each for each in holders if point in each.passed), None):
+            return Verdict("safe", True, f"the engine of trial {ran.trial} matched the reference here")
+        doubt = ""
+        for whose, rule in (("the model", self.model_rule), (target.backend, target.builder_rule)):
+            accepted = True if rule is None else rule.accepts(point, sizes)
+            if rule is not None and accepted is False:
+                broken = rule.broken(sizes) if rule.confirmed else None
+                reason = f"{whose} rejects it" + (f": it needs that {broken}" if broken else "")
+                return Verdict("unsafe", rule.tested(point), reason)
+            if accepted is None:
+                doubt = doubt or f"it is not known whether {whose} accepts it"
+        if point in target._failed:
+            return Verdict("unsafe", True, target._failed[point])
+        if not self.envelope.holds(point, sizes):
+            return Verdict("unknown", False, "it is outside the envelope that was swept")
+        if not holders:
+            hazard = next((each for each in target.hazards if each.box.holds(point)), None)
+            if hazard:
+                return Verdict("unsafe", False, hazard.reason)
+            return Verdict("unknown", False, "no profile that works was found to hold it")
+        if doubt:
+            return Verdict("unknown", False, doubt)
+        for each in holders:
+            if each.verified and (not each.capped or any(at_most(point, other) for other in each.passed)):
+                return Verdict("safe", False, f"inferred: inside the verified profile of trial {each.trial}")
+        if holders[0].verified:
+            return Verdict("unknown", False, "shapes this large could not be checked against the reference")
+        asked = target.builder_rule is not None and target.builder_rule.tested(point)
+        reason = f"inside the profile of trial {holders[0].trial}, which built; accuracy was not checked"
+        return Verdict("builds", asked or point in holders[0].profile.points, reason)
+
+    def _padded(self, point: Point, given: Mapping[str, int], targets: Sequence[Target]) -> Point | None:
+        """Best-first search upwards, by volume, over the sizes that each axis allows."""
+        rules = [self.model_rule, *(target.builder_rule for target in targets)]
+        conditions = [*self.envelope.conditions]
+        conditions += [each for rule in rules if rule and rule.confirmed for each in rule.conditions]
+
+        def upwards(axis: int, start: int, stop: int) -> int | None:
+            name = self.signature.axes[axis]
+            own = [each for each in conditions if each.axes == (name,)]
+            return next((n for n in range(start, stop + 1) if all(c.holds({name: n}) for c in own)), None)
+
+        queue: list[tuple[int, Point, Point]] = []
+        for each in targets[0].profiles if targets else ():
+            low, high = each.profile.box
+            first = [upwards(axis, max(size, low[axis]), high[axis]) for axis, size in enumerate(point)]
+            starts = [p for p in (*each.passed, high) if at_most(point, p)]
+            starts += [] if None in first else [tuple(first)]  # type: ignore[arg-type]
+            queue += [(math.prod(start), start, high) for start in starts]
+        heapq.heapify(queue)
+        seen = set()
+        while queue and len(seen) < _PADDING_STEPS:
+            _, candidate, high = heapq.heappop(queue)
+            if (candidate, high) in seen:
+                continue
+            seen.add((candidate, high))
+            sizes = self.signature.sizes(candidate)
+            if all(sizes[axis] >= size for axis, size in given.items()) and self.check_point(candidate, targets):
+                return candidate
+            for axis, size in enumerate(candidate):
+                if (larger := upwards(axis, size + 1, high[axis])) is not None:
+                    grown = moved(candidate, axis, larger)
+                    heapq.heappush(queue, (math.prod(grown), grown, high))
+        return next((p for _, p, _ in sorted(queue)[:_PADDING_STEPS] if self.check_point(p, targets)), None)
