@@ -1,4 +1,4 @@
-"""bf16 for convolutions and matrix products. All else stays in fp32."""
+"""bf16 for convolutions and matrix products, with the rest left in fp32."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import ml_dtypes
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapesweep.models import files
-from shapesweep.models.graphs import all_graphs, all_nodes
+from shapesweep.models.graphs import Index, all_graphs, all_nodes
 from shapesweep.models.precisions import tidying
 from shapesweep.models.precisions.errors import ConversionError
 from shapesweep.models.rewrites.names import Names
@@ -17,6 +17,7 @@ from shapesweep.models.rewrites.names import Names
 # The first opset at which each operator takes bf16. ConvTranspose does at 22 too, but then fails to
 # build on TensorRT-RTX 1.4 to 1.7.
 _SINCE = {"Conv": 22, "Gemm": 13, "MatMul": 13}
+_WHERE_SINCE = 16
 
 
 def to_bf16(model: ModelProto, folder: Path, kept: Collection[str]) -> ModelProto:
@@ -30,9 +31,28 @@ def to_bf16(model: ModelProto, folder: Path, kept: Collection[str]) -> ModelProt
     }
     if not chosen:
         raise ConversionError("it has no fp32 Conv, Gemm or MatMul, so nothing would run in bf16")
+    chosen.update(dict.fromkeys(_softmax_tails(model.graph, chosen, kept), _WHERE_SINCE))
     model = tidying.raise_opset(model, max(chosen.values()))
     _convert(model.graph, chosen, Names(model.graph), folder)
     return model
+
+
+def _softmax_tails(graph: GraphProto, chosen: Collection[str], kept: Collection[str]) -> set[str]:
+    """The Softmax, IsNaN and Where with which PyTorch's attention zeroes rows before a chosen product.
+
+    The attention fusion of TensorRT-RTX 1.7 asserts if a cast follows that Where.
+    """
+    index = Index(graph)
+    tails: set[str] = set()
+    for node in all_nodes(graph):
+        where = index.producer.get(node.input[0]) if node.name in chosen else None
+        if where is None or where.op_type != "Where":
+            continue
+        tail = [where, *(index.producer[name] for name in where.input[::2] if name in index.producer)]
+        names = {each.name for each in tail}
+        if [each.op_type for each in tail] == ["Where", "IsNaN", "Softmax"] and names.isdisjoint(kept):
+            tails |= names
+    return tails
 
 
 def _convert(root: GraphProto, chosen: Collection[str], names: Names, folder: Path) -> None:
@@ -43,18 +63,21 @@ def _convert(root: GraphProto, chosen: Collection[str], names: Names, folder: Pa
         local: dict[str, str] = {}
         for node in [node for node in graph.node if node.name in chosen]:
             for slot, name in enumerate(node.input):
+                if not name or (node.op_type, slot) == ("Where", 0):
+                    continue
                 twins = shared if name in weights else local
-                if name and name not in twins:
+                if name not in twins:
                     twins[name] = names.fresh(f"{name}_bf16")
                     if name in weights:
                         home, tensor = weights[name]
                         home.initializer.append(_rounded(tensor, twins[name], folder))
                     else:
                         graph.node.append(_cast(name, twins[name], TensorProto.BFLOAT16, names))
-                node.input[slot] = twins.get(name, name)
-            result = node.output[0]
-            node.output[0] = local[result] = names.fresh(f"{result}_bf16")
-            graph.node.append(_cast(local[result], result, TensorProto.FLOAT, names))
+                node.input[slot] = twins[name]
+            if node.op_type != "IsNaN":
+                result = node.output[0]
+                node.output[0] = local[result] = names.fresh(f"{result}_bf16")
+                graph.node.append(_cast(local[result], result, TensorProto.FLOAT, names))
 
 
 def _cast(source: str, result: str, dtype: int, names: Names) -> NodeProto:

@@ -66,6 +66,7 @@ def _write(
     external = files.has_external_weights(model)
     model, kept = tidying.tidy(model, keep_fp32)
     interface = GraphProto(input=model.graph.input, output=model.graph.output)
+    _hide_repeated_outputs(model.graph)
 
     if precision == "bf16":
         model = to_bf16(model, source.parent, kept)
@@ -84,6 +85,13 @@ def _write(
     sort_nodes(model.graph)
     tidying.prune(model.graph)
     files.save(model, draft, source.parent, external=external)
+
+
+def _hide_repeated_outputs(graph: GraphProto) -> None:
+    """ONNX Runtime's tools rename an output's producer, which breaks one that repeats an input or output."""
+    names = [value.name for value in (*graph.input, *graph.output)]
+    first = [names.index(name) == position for position, name in enumerate(names)]
+    tidying.retain(graph.output, first[len(graph.input) :])
 
 
 def _restore(model: ModelProto, interface: GraphProto) -> None:

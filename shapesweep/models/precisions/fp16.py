@@ -83,13 +83,8 @@ def _computes_in_half(graph: GraphProto, types: dict[str, int], blocked: set[str
 
 
 def _prepare(root: GraphProto, types: dict[str, int]) -> None:
-    # The converter maps each name once. The caller restores outputs that repeat an input or each other.
-    names = [value.name for value in (*root.input, *root.output)]
-    first = [names.index(name) == position for position, name in enumerate(names)]
-    tidying.retain(root.output, first[len(root.input) :])
-
     for graph in all_graphs(root):
-        # It casts only around tensors that are declared, and takes a declared initializer for half.
+        # The converter casts only around declared tensors, and takes a declared initializer for half.
         ends = {value.name for value in (*graph.input, *graph.output) if value.type.tensor_type.elem_type}
         made = [name for node in graph.node for name in node.output] + [value.name for value in graph.input]
         inner = dict.fromkeys(name for name in made if name not in ends)
