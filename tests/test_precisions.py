@@ -131,7 +131,7 @@ def test_awkward_inputs_and_outputs_survive(converted, precision):
     g.output(g.dense(hidden, 4, 4), 2, "z")
     g.outs += [helper.make_tensor_value_info(name, T.FLOAT, [2, 4]) for name in (hidden, x)]
     g.outs.append(helper.make_tensor_value_info(g.weight(3), T.FLOAT, [3]))
-    model, feed = g.model(), {"x": noise(2, 4), "unused": noise(3)}
+    model, feed = g.model(19), {"x": noise(2, 4), "unused": noise(3)}
     actual = run_literally(converted(model, precision, [feed]), feed)
     assert error(actual, run(model, feed)) < TOLERANCE[precision]
 
