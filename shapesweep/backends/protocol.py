@@ -86,6 +86,7 @@ class Built:
 
     warnings: tuple[str, ...] = ()
     mode: str = ""
+    standalone: bool = True  # False if the file only points at the model.
 
 
 class Engine(Protocol):

@@ -25,6 +25,7 @@ class Journal:
         self.attempts: dict[str, list[Attempt]] = defaultdict(list)
         self.facts: dict[str, Any] = {}
         self.damaged = 0
+        self.begun = False  # Whether this process has begun or resumed a sweep in it.
         self._plan: Plan | None = None
         self._members: dict[str, dict[str, None]] = defaultdict(dict)
         self._undone: tuple[str, ...] | None = None
@@ -91,6 +92,7 @@ class Journal:
         record = json.loads(json.dumps(codec.encode(plan)))
         if codec.decode(Plan, record) != self._plan:
             self._append("plan", **record)
+        self.begun = True
 
     def add(self, attempt: Attempt) -> None:
         self._append("attempt", sweep=self.plan.id, **codec.encode(attempt))

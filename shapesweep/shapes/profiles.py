@@ -26,6 +26,9 @@ class Box(NamedTuple):
     def holds(self, point: Point) -> bool:
         return at_most(self.min, point) and at_most(point, self.max)
 
+    def meets(self, other: Box) -> bool:
+        return at_most(self.min, other.max) and at_most(other.min, self.max)
+
     def clamp(self, point: Point) -> Point:
         return tuple(min(max(size, low), high) for size, low, high in zip(point, *self, strict=True))
 

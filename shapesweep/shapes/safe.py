@@ -75,6 +75,9 @@ class Target:
     coverage: float
     builder_rule: Rule | None = None
     hazards: tuple[Hazard, ...] = ()
+    version: str = ""
+    typing: str = "strong"
+    converted: str = ""  # The rewritten model that was built, relative to the run folder.
 
     @cached_property
     def _failed(self) -> dict[Point, str]:
@@ -119,7 +122,9 @@ class SafeRanges:
             chosen = [target for target in chosen if wanted in (None, getattr(target, what))]
         return chosen
 
-    def check(self, shapes: text.ShapeLike, precision: str | None = None, backend: str | None = None) -> Verdict:
+    def check(
+        self, shapes: text.ShapeLike, precision: str | None = None, backend: str | None = None
+    ) -> Verdict:
         """The worst verdict over the precisions and backends swept, unless one is named."""
         targets = self.select(precision, backend)
         try:
@@ -215,7 +220,9 @@ class SafeRanges:
                 continue
             seen.add((candidate, high))
             sizes = self.signature.sizes(candidate)
-            if all(sizes[axis] >= size for axis, size in given.items()) and self.check_point(candidate, targets):
+            if all(sizes[axis] >= size for axis, size in given.items()) and self.check_point(
+                candidate, targets
+            ):
                 return candidate
             for axis, size in enumerate(candidate):
                 if (larger := upwards(axis, size + 1, high[axis])) is not None:

@@ -1,0 +1,3 @@
+from shapesweep.cli import main
+
+main()

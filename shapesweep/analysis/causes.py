@@ -1,0 +1,112 @@
+"""One cause for a failure, from the words of its messages. Error codes mislead, so they are not used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shapesweep.records.trials import Failure
+
+# Lines that follow from an earlier error, or that come with builds that succeed.
+_NOISE = re.compile(
+    r"Assertion engine != nullptr|Not all shapes are specified|no optimization profile has been defined"
+    r"|catchCudaError.*driver version is insufficient|Skipping tactic|While parsing node number"
+    r"|--- (Begin|End) node ---|outside the range of INT32 was clamped"
+)
+
+# The first that matches wins: an unsupported operator can arrive as an assertion, for one.
+_CAUSES = {
+    "out_of_memory": r"OutOfMemory|out.of.memory|insufficient (workspace|memory)|within workspace limit"
+    r"|bad_alloc|MemoryError|Failed to allocate|Available memory of",
+    "unsupported_op": r"has no runners|Plugin not found|No importer registered|UNSUPPORTED_NODE|NOT_IMPLEMENTED"
+    r"|not a registered function|getPluginCreator could not|operators are not supported",
+    "no_implementation": r"Could not find any implementation",
+    "volume_limit": r"volume exceeds",
+    "no_driver": r"driver version is insufficient|CUDA initialization failure",
+    "gpu_refused": r"cannot run on this GPU",
+    "cancelled": r"BuildCanceled",
+    "unsupported_precision": r"getFlag\(BuilderFlag",
+    "invalid_profile": r"MIN<=OPT<=MAX|missing values for shape input",
+    "invalid_shape": r"violate shape constraints|not self-consistent|[Dd]imension mismatch|dimensions not compatible"
+    r"|does not satisfy any optimization|must be conformable|reshape (would change|changes) volume|Shape Error"
+    r"|analyzeShapes|shapeMachine|dimensions with this name|is smaller than K|must be equal for concat",
+    "cuda_error": r"Cuda Runtime|CUDA error|Cuda Driver",
+    "internal_assert": r"Assertion .*failed|CHECK\w*\(.*failed|MyelinCheckException|Check failed",
+    "compiler_error": r"Myelin|Internal ?Error",
+}
+_NODE = re.compile(
+    r"for node \{?(?:ForeignNode\[)?(.+?)(?:\]\}|\.\)| due to)|\bI\w+Layer (\S+?):|Name:'(.+?)'"
+    r"|(?:constraints:|consistent\.|Error \() ?([^\s(]+): |(\S+) has no runners"
+)
+_WRAPPING = re.compile(
+    r"^.*?Error Code \d+: (?:[A-Za-z ]+ \()?|\s+In \S+ at /\S+?:\d+|\s*Instruction: .*|\[\w+\.(?:h|cpp):\d+: \S+\] ",
+    re.DOTALL,
+)
+_LONGEST = 400
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    node: str
+    message: str
+
+
+def classify(message: str) -> str | None:
+    """None for noise."""
+    if _NOISE.search(message):
+        return None
+    return next(
+        (cause for cause, words in _CAUSES.items() if re.search(words, message, re.DOTALL)), "unknown"
+    )
+
+
+def diagnose(failure: Failure, nodes: Mapping[str, str] | None = None) -> Diagnosis:
+    """`nodes` maps the model's node and tensor names to node names."""
+    telling = [(message, cause) for message in failure.messages if (cause := classify(message))]
+    message, cause = next(
+        (pair for pair in telling if pair[1] != "unknown"),
+        telling[0] if telling else ("".join(failure.messages[:1]), "unknown"),
+    )
+    if failure.how != "refused":
+        message = failure.messages[0] if failure.messages else ""
+        fallback = {"crashed": "crash", "timeout": "timeout", "memory": "out_of_memory"}[failure.how]
+        cause = (
+            cause if failure.how == "crashed" and cause in ("out_of_memory", "internal_assert") else fallback
+        )
+    if failure.stage == "convert":
+        cause = "conversion"
+    return Diagnosis(cause, _node([message, *(text for text, _ in telling)], nodes or {}), tidy(message))
+
+
+def _node(messages: Sequence[str], nodes: Mapping[str, str]) -> str:
+    for message in messages:
+        named = _NODE.search(message)
+        guess = next(filter(None, named.groups()), "") if named else ""
+        # Short names such as "x" or "12" also occur by chance, so they count only where a name is due.
+        words = [
+            guess,
+            *(word for word in re.split(r"[\s,()\[\]{}'\"=]+|\.\.\.", message) if _distinctive(word)),
+        ]
+        for word in words:
+            word = word.rstrip(":.;")
+            # TensorRT numbers the layers that it makes of one node.
+            for name in (word, re.sub(r"_\d+$", "", word)):
+                if name in nodes:
+                    return nodes[name]
+        if guess:
+            return guess
+    return ""
+
+
+def _distinctive(word: str) -> bool:
+    return len(word) > 3 and bool(re.search(r"[_/]|[A-Za-z]\d", word))
+
+
+def tidy(message: str) -> str:
+    """On one line, without the library's prefixes and source locations."""
+    text = " ".join(_WRAPPING.sub("", message).split())
+    if text.count(")") > text.count("("):
+        text = text.removesuffix(")").strip()
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"

@@ -1,0 +1,114 @@
+"""All that is derived from a sweep's history, for every view of it to share."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from shapesweep.analysis import patterns, ranges
+from shapesweep.analysis.verdicts import FAILING, Trial, judge_all
+from shapesweep.records.sweeps import History
+from shapesweep.shapes.safe import SafeRanges, Target
+from shapesweep.shapes.space import Space
+
+# From the worst: wrong numbers go unnoticed in production, and the rest do not.
+GRAVITY = ("inaccurate", "crashed", "run_failed", "timeout", "build_failed", "built", "verified")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Trials of one backend that failed alike, or that drew the same warning. `pattern` says when."""
+
+    trials: tuple[Trial, ...]
+    pattern: str
+
+    @property
+    def example(self) -> Trial:
+        return self.trials[0]
+
+    @property
+    def precisions(self) -> list[str]:
+        return list(dict.fromkeys(trial.attempt.precision for trial in self.trials))
+
+
+class Findings:
+    def __init__(self, history: History) -> None:
+        self.history, self.plan = history, history.plan
+        order = {(lane.backend, lane.precision): index for index, lane in enumerate(self.plan.lanes)}
+        self.trials = sorted(judge_all(history), key=lambda t: order[t.attempt.backend, t.attempt.precision])
+
+    @cached_property
+    def safe(self) -> SafeRanges:
+        return ranges.safe_ranges(self.plan, self.trials)
+
+    @cached_property
+    def by_id(self) -> dict[str, Trial]:
+        return {trial.id: trial for trial in self.trials}
+
+    @cached_property
+    def recommended(self) -> set[str]:
+        return {each.trial for target in self.safe.targets for each in target.profiles}
+
+    def space(self, target: Target) -> Space:
+        """The shapes that the model and this target's builder accept."""
+        rules = [self.safe.model_rule, self.plan.builder_rules.get(target.backend)]
+        return Space(self.plan.signature, self.plan.envelope, rules)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The gravest first."""
+        alike: dict[tuple[str, ...], list[Trial]] = defaultdict(list)
+        for trial in self.trials:
+            if trial.status == "inaccurate":
+                alike[trial.attempt.backend, trial.status, trial.attempt.precision].append(trial)
+            elif trial.failed or trial.inconsistent:
+                gist = re.sub(r"\d+|kM[A-Z]+|f(16|32)", "", trial.message)[:60] if not trial.node else ""
+                status = trial.status if trial.failed else ""
+                alike[trial.attempt.backend, status, trial.cause, trial.stage, trial.node, gist].append(trial)
+        groups = [Group(tuple(trials), self._pattern(trials)) for trials in alike.values()]
+        return sorted(groups, key=lambda group: (GRAVITY.index(group.example.status), -len(group.trials)))
+
+    def _pattern(self, failing: list[Trial]) -> str:
+        lanes = {(trial.attempt.backend, trial.attempt.precision) for trial in failing}
+        peers = [t for t in self.trials if (t.attempt.backend, t.attempt.precision) in lanes and not t.failed]
+        axes = self.plan.signature.axes
+        if all(trial.flaky for trial in failing):
+            return "but not when retried (flaky)"
+        if any(trial.points(*FAILING) for trial in failing):
+            return patterns.of_shapes(axes, failing, peers)
+        steady = sorted({trial.profile for trial in failing if not trial.flaky})
+        working = sorted({trial.profile for trial in peers if not trial.inconsistent})
+        if not working and any(
+            t not in failing for t in self.trials if (t.attempt.backend, t.attempt.precision) in lanes
+        ):
+            return ""
+        return patterns.of_profiles(axes, steady, working)
+
+    @property
+    def usable(self) -> bool:
+        return any(target.profiles for target in self.safe.targets)
+
+    @cached_property
+    def wholly_verified(self) -> bool:
+        """Every shape of the envelope is safe, at every precision asked for."""
+        plan = self.plan
+        asked = (
+            set(plan.options.get("precision", ()))
+            if not any("is already" in n for n in plan.notes)
+            else set()
+        )
+        if self.history.undone is None or asked - {lane.precision for lane in plan.lanes}:
+            return False
+        everything = Space(plan.signature, plan.envelope)
+        for target in self.safe.targets:
+            boxes = [each.profile.box for each in target.profiles if each.verified and not each.capped]
+            if ranges.uncovered(everything, everything.box, boxes):
+                return False
+            rules = [rule for rule in (self.safe.model_rule, target.builder_rule) if rule]
+            if any(plan.envelope.holds(p, plan.signature.sizes(p)) for rule in rules for p in rule.rejected):
+                return False
+            if self.space(target).count() < everything.count():
+                return False
+        return True

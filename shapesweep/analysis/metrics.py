@@ -1,0 +1,111 @@
+"""How far an output is from the reference, on a scale that its magnitude does not affect."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from shapesweep.records.trials import Measurement
+from shapesweep.shapes.text import shape_text
+
+SHORT_ROW = 8  # Fewer numbers than this can all be near zero by chance.
+_FAINT_ROW = 0.01  # A row is never judged on a scale under this share of the whole output's.
+_MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
+_WORST = 1e9
+
+
+def blindness(reference: np.ndarray) -> str:
+    """Why matching this output would prove nothing, if it would not."""
+    if not reference.size:
+        return "empty"
+    if reference.dtype.kind == "f" and (np.isnan(reference).any() or not np.isfinite(reference).any()):
+        return "non-finite"
+    return "constant" if reference.size >= SHORT_ROW and reference.min() == reference.max() else ""
+
+
+def measure(
+    name: str, got: np.ndarray, want: np.ndarray, batch: int = 1, typical: float = 0.0, rounded: bool = False
+) -> Measurement:
+    """`typical` is the output's usual magnitude, the scale for short rows and for zeros.
+
+    Integers must match exactly, unless they are `rounded` from floats: then a few may flip.
+    """
+    if got.shape != want.shape:
+        return Measurement(name, wrong_shape=f"{shape_text(got.shape)} instead of {shape_text(want.shape)}")
+    if not want.size:
+        return Measurement(name)
+    axis = want.shape.index(batch) if batch > 1 and batch in want.shape else None
+    rows = [
+        a.reshape(1, -1) if axis is None else np.moveaxis(a, axis, 0).reshape(batch, -1) for a in (got, want)
+    ]
+    if want.dtype.kind in "biu":
+        share = float((rows[0] != rows[1]).mean(axis=1).max())
+        largest = float(np.abs(rows[0].astype(np.float64) - rows[1]).max())
+        return Measurement(name, share if rounded else float(share > 0), max_abs=largest)
+    return replace(_floats(name, rows[0], rows[1], typical), top1=_top1(name, got, want))
+
+
+def _floats(name: str, got: np.ndarray, want: np.ndarray, typical: float) -> Measurement:
+    kind = np.float64 if want.dtype == np.float64 else np.float32
+    with np.errstate(all="ignore"):
+        got, want = got.astype(kind, copy=False), want.astype(kind, copy=False)
+        peak = max(float(want.max()), -float(want.min()))
+        broken, unmasked = 0, False
+        if not peak < _MASKED or not np.isfinite(got).all():
+            got, want, broken, unmasked = _set_aside(got, want)
+            peak = float(np.abs(want).max())
+        unit = peak or typical or 1.0
+        want, got = want / kind(unit), np.clip(got / kind(unit), -_WORST, _WORST)
+    difference = got - want
+    width = want.shape[1]
+    size, gap = (np.sqrt(_dots(each, each) / width) for each in (want, difference))
+    floor = _FAINT_ROW * float(np.sqrt(np.mean(size**2))) if peak else 1.0
+    if width < SHORT_ROW:
+        floor = max(floor, typical / unit, float(np.sqrt(np.mean(size**2))))
+    worst = np.abs(difference, out=difference).max(axis=1)
+    norms = float(np.sqrt(_dots(got, got).sum() * _dots(want, want).sum()))
+    return Measurement(
+        name,
+        error=max(float((gap / np.maximum(size, floor)).max()), float(unmasked)),
+        peak=float((worst / np.maximum(np.abs(want).max(axis=1), floor)).max()),
+        max_abs=float(worst.max()) * unit,
+        cosine=float(_dots(got, want).sum()) / norms if norms else None,
+        nonfinite=broken,
+    )
+
+
+def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", a, b, dtype=np.float64)
+
+
+def _set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, bool]:
+    """Zeroes what would drown the rest: non-finite values, which are counted, and masked-out scores.
+
+    Those need only be masked in both, since every precision has its own "minus infinity".
+    """
+    magnitude = np.abs(want)
+    masked = magnitude > 1e30
+    large = (magnitude >= _MASKED) & ~masked
+    # A fill value stands far from everything else, and hardly varies. Large data does neither.
+    if large.any() and (magnitude < _MASKED).any():
+        apart = magnitude[magnitude < _MASKED].max() < _MASKED / 20
+        masked |= large & bool(apart and np.ptp(magnitude[large]) < _MASKED / 10 and (want[large] < 0).all())
+    agreed = (np.abs(got) >= _MASKED) & (np.sign(got) == np.sign(want))
+    broken = ~np.isfinite(got) & ~masked & ~np.isnan(want)
+    aside = masked | broken | np.isnan(want)
+    return (
+        np.where(aside, 0, got),
+        np.where(aside, 0, want),
+        int(broken.sum()),
+        bool((masked & ~agreed).any()),
+    )
+
+
+def _top1(name: str, got: np.ndarray, want: np.ndarray) -> float | None:
+    """The share of positions that pick the same class, for outputs that look like logits."""
+    named = any(word in name.lower() for word in ("logit", "prob", "score", "class"))
+    axis = 1 if want.ndim == 4 else -1
+    if want.ndim < 2 or want.shape[axis] < 2 or not (named or want.ndim == 2):
+        return None
+    return float((got.astype(np.float32, copy=False).argmax(axis) == want.argmax(axis)).mean())

@@ -1,0 +1,134 @@
+"""What failures have in common, in words. A pattern is stated only if no observation contradicts it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from shapesweep.analysis.verdicts import FAILING, Trial
+from shapesweep.shapes.profiles import Point, Profile
+from shapesweep.shapes.rules import Period
+from shapesweep.shapes.text import joined, listing
+
+_MOST_COMPARED = 400
+
+Trait = tuple[str, Callable[[Profile], bool]]
+
+
+def of_shapes(axes: Sequence[str], failing: Sequence[Trial], others: Sequence[Trial]) -> str:
+    """Where engines that built go wrong, as in `when h is 5, 6, 7 or 9`. Empty if they did not run."""
+    wrong = {point for trial in failing for point in trial.points(*FAILING)}
+    right = {point for trial in failing for point in trial.points("verified")}
+    elsewhere = {point for trial in others for point in trial.points("verified")}
+    if not wrong:
+        return ""
+    if not right:
+        return f"at all {len(wrong)} shapes tried" if len(wrong) > 1 else "at the one shape tried"
+    if wrong & (right | elsewhere) and (words := _beside_opt(axes, failing)):
+        return words
+    if not wrong & right:
+        if words := _by_size(axes, wrong, right | (elsewhere - wrong)) or _by_size(axes, wrong, right):
+            return words
+    return (
+        _beside_opt(axes, failing)
+        or f"at {len(wrong)} of the {len(wrong | right)} shapes tried, in no clear pattern"
+    )
+
+
+def _beside_opt(axes: Sequence[str], trials: Sequence[Trial]) -> str:
+    for axis, (word, sign) in itertools.product(range(len(axes)), (("above", 1), ("below", -1))):
+        if all(sign * (p[axis] - t.profile.opt[axis]) > 0 for t in trials for p in t.points(*FAILING)):
+            return f"{word} opt on {axes[axis]}"
+    return ""
+
+
+def _by_size(axes: Sequence[str], wrong: set[Point], right: set[Point]) -> str:
+    good = [{point[axis] for point in right} for axis in range(len(axes))]
+    for count in (1, 2):
+        for chosen in itertools.combinations(range(len(axes)), count):
+            culprits = [[axis for axis in chosen if point[axis] not in good[axis]] for point in wrong]
+            if all(culprits):
+                # A size is named only where no other axis could be to blame.
+                bad = {
+                    axis: {p[axis] for p, c in zip(wrong, culprits, strict=True) if c == [axis]}
+                    for axis in chosen
+                }
+                parts = [_sizes(axes[axis], sizes, good[axis]) for axis, sizes in bad.items() if sizes]
+                if len(parts) == count:
+                    return "when " + ", or when ".join(parts)
+    return ""
+
+
+def _sizes(axis: str, bad: set[int], good: set[int]) -> str:
+    if len(bad) > 4:
+        if min(bad) > max(good):
+            return f"{axis} is {min(bad)} or more"
+        if max(bad) < min(good):
+            return f"{axis} is {max(bad)} or less"
+        for period in range(2, 65):
+            residues = frozenset(size % period for size in bad)
+            repeats = max(bad) - min(bad) >= 2 * period and len(bad) >= 2 * len(residues)
+            if repeats and residues.isdisjoint(size % period for size in good):
+                return str(Period(axis, period, residues))
+    return f"{axis} is {listing(bad)}"
+
+
+def of_profiles(axes: Sequence[str], failing: Sequence[Profile], working: Sequence[Profile]) -> str:
+    """What sets failed profiles apart from working ones, as in `when batch varies`."""
+    if not working:
+        return "in every profile tried" if len(failing) > 1 else ""
+    if len(failing) < 2 or len(failing) + len(working) > _MOST_COMPARED:
+        return ""
+    everything = [*failing, *working]
+    wanted = (1 << len(failing)) - 1
+    traits: dict[int, str] = {}
+    for words, test in _traits(axes, failing, working):
+        traits.setdefault(sum(test(profile) << bit for bit, profile in enumerate(everything)), words)
+    if wanted in traits:
+        return f"when {traits[wanted]}"
+    sufficient = [bits for bits in traits if bits and not bits & ~wanted]
+    necessary = [bits for bits in traits if bits & wanted == wanted]
+    for a, b in itertools.combinations(sufficient, 2):
+        if a | b == wanted:
+            return f"when {joined([traits[a], traits[b]], 'or')}"
+    for a, b in itertools.combinations(necessary, 2):
+        if a & b == wanted:
+            return f"when {joined([traits[a], traits[b]])}"
+    return ""
+
+
+def _traits(axes: Sequence[str], failing: Sequence[Profile], working: Sequence[Profile]) -> Iterator[Trait]:
+    """The simplest first. Thresholds are the ends of working profiles, which the search has pushed out."""
+
+    def of_axis(name: str, i: int) -> list[list[Trait]]:
+        tops, bottoms = sorted({p.max[i] for p in working}), sorted({p.min[i] for p in working})
+        opts = [p.opt[i] for p in working]
+
+        def crossing(size: int) -> Trait:
+            after = min((each for each in bottoms if each > size), default=size + 1)
+            return (
+                f"the range of {name} crosses from {size} to {after}",
+                lambda p: p.min[i] <= size < p.max[i],
+            )
+
+        def above(size: int) -> Trait:
+            return f"the maximum of {name} is above {size}", lambda p: p.max[i] > size
+
+        def below(size: int) -> Trait:
+            return f"the minimum of {name} is below {size}", lambda p: p.min[i] < size
+
+        return [
+            [(f"{name} varies", lambda p: p.min[i] < p.max[i])],
+            [above(tops[-1]), below(bottoms[0])],
+            [
+                (f"opt is below the maximum of {name}", lambda p: p.opt[i] < p.max[i]),
+                (f"opt is above the minimum of {name}", lambda p: p.opt[i] > p.min[i]),
+                (f"opt for {name} is above {max(opts)}", lambda p: p.opt[i] > max(opts)),
+                (f"opt for {name} is below {min(opts)}", lambda p: p.opt[i] < min(opts)),
+            ],
+            [crossing(size) for size in tops[::-1] if any(size < each for each in bottoms)],
+            [*map(above, tops[:-1]), *map(below, bottoms[1:])],
+        ]
+
+    for tier in zip(*(of_axis(name, index) for index, name in enumerate(axes)), strict=True):
+        yield from itertools.chain(*tier)

@@ -1,0 +1,181 @@
+"""From judged trials to the profiles that can be recommended."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shapesweep.analysis.verdicts import FAILING, Trial
+from shapesweep.records.sweeps import Lane, Plan
+from shapesweep.shapes.profiles import Box, Point
+from shapesweep.shapes.rules import Rule
+from shapesweep.shapes.safe import Hazard, SafeProfile, SafeRanges, Target
+from shapesweep.shapes.space import Space, as_rows, inside, subtract
+
+
+def usable(trial: Trial, plan: Plan) -> bool:
+    """It did all that can be asked of it here, and neither the model nor the builder rejects an endpoint."""
+    lane = plan.lane(trial.attempt.backend, trial.attempt.precision)
+    if trial.failed or trial.flaky or trial.inconsistent:
+        return False
+    if (
+        trial.status == "built"
+        and not lane.cannot_run
+        and not trial.points("inconclusive", "ignored", "skipped")
+    ):
+        return False
+    for point in trial.profile.points:
+        rules = (plan.model_rule, plan.builder_rules.get(lane.backend))
+        said = (rule.accepts(point, plan.signature.sizes(point)) for rule in rules if rule)
+        if False in said or trial.shapes.get(point) == "invalid":
+            return False
+    return True
+
+
+def suspects(trials: Iterable[Trial]) -> list[Point]:
+    """The shapes at which some engine failed."""
+    return sorted({point for trial in trials for point in trial.points(*FAILING)})
+
+
+def unproven(trial: Trial, wrong: Iterable[Point]) -> list[Point]:
+    """The shapes that failed on another engine, and that this one holds but was not tried at."""
+    return [point for point in wrong if trial.profile.box.holds(point) and point not in trial.shapes]
+
+
+def choose(candidates: Sequence[Trial], space: Space, plan: Plan) -> list[Trial]:
+    """Greedy set cover: the fewest that hold the most, the widest first."""
+    ends = as_rows((point for trial in candidates for point in trial.profile.box), space.width)
+    pool = np.concatenate([space.sample(most=4096), ends])
+    weights = np.where(np.arange(len(pool)) < len(pool) - len(ends), len(ends) + 1, 1)
+    by_box: dict[Box, list[Trial]] = defaultdict(list)
+    for trial in sorted(candidates, key=lambda each: each.profile):
+        by_box[trial.profile.box].append(trial)
+    holds = {box: inside(pool, box) for box in by_box}
+    chosen: list[Box] = []
+    while holds and weights[holds[best := max(holds, key=lambda box: weights[holds[box]].sum())]].any():
+        chosen.append(best)
+        weights = weights * ~holds[best]
+    for box in chosen[::-1]:
+        if not uncovered(space, box, [other for other in chosen if other != box]) and len(chosen) > 1:
+            chosen.remove(box)
+    return [_preferred(by_box[box], plan) for box in chosen]
+
+
+def _preferred(rivals: Sequence[Trial], plan: Plan) -> Trial:
+    """Among profiles that differ only in opt: the fastest, the most tested, the one with the largest opt."""
+    speeds = mean_latencies(rivals, plan)
+    return min(
+        rivals,
+        key=lambda t: (
+            t.status != "verified",
+            speeds.get(t.id, 0),
+            not t.thorough,
+            t.profile.opt != t.profile.max,
+        ),
+    )
+
+
+def mean_latencies(trials: Sequence[Trial], plan: Plan) -> dict[str, float]:
+    """Over the shapes at which all were timed, weighted by the user's traffic where it names any of them."""
+    timed = {t.id: {p.point: p.latency_ms for p, _ in t.probes if p.latency_ms is not None} for t in trials}
+    common = set.intersection(*map(set, timed.values())) if timed else set()
+    weights = {row[:-1]: row[-1] for row in plan.traffic if row[:-1] in common and row[-1]} or dict.fromkeys(
+        common, 1
+    )
+    if not weights:
+        return {}
+    return {
+        id: sum(times[p] * n for p, n in weights.items()) / sum(weights.values())
+        for id, times in timed.items()
+    }
+
+
+def uncovered(space: Space, region: Box, boxes: Iterable[Box]) -> list[Box]:
+    left = [region]
+    for box in boxes:
+        left = [part for each in left for part in subtract(each, box)]
+    return [box for box in left if space.count(box)]
+
+
+def by_target(plan: Plan, trials: Sequence[Trial]) -> list[tuple[Lane, str, list[Trial]]]:
+    """The trials of each lane, apart for each GPU model. One that never reached a GPU counts for all."""
+    groups = []
+    for lane in plan.lanes:
+        own = [
+            t for t in trials if (t.attempt.backend, t.attempt.precision) == (lane.backend, lane.precision)
+        ]
+        for gpu in sorted({trial.attempt.gpu for trial in own} - {""}) or [lane.gpu]:
+            groups.append((lane, gpu, [trial for trial in own if trial.attempt.gpu in (gpu, "")]))
+    return groups
+
+
+def safe_ranges(plan: Plan, trials: Sequence[Trial]) -> SafeRanges:
+    invalid = [point for trial in trials for point in trial.points("invalid")]
+    model_rule = _revised(plan.model_rule, invalid, plan)
+    targets = tuple(_target(plan, model_rule, *group) for group in by_target(plan, trials))
+    return SafeRanges(plan.model, plan.signature, plan.envelope, model_rule, targets)
+
+
+def _revised(rule: Rule | None, rejected: Sequence[Point], plan: Plan) -> Rule | None:
+    """A rule that a later rejection contradicts is no rule. Its evidence still stands."""
+    if rule is None:
+        return None
+    refuted = any(rule.accepts(point, plan.signature.sizes(point)) for point in rejected)
+    known = {"rejected": rule.rejected | set(rejected), "accepted": rule.accepted - set(rejected)}
+    return replace(rule, confirmed=rule.confirmed and not refuted, **known)  # type: ignore[arg-type]
+
+
+def _target(plan: Plan, model_rule: Rule | None, lane: Lane, gpu: str, trials: Sequence[Trial]) -> Target:
+    wrong = suspects(trials)
+    good = [trial for trial in trials if usable(trial, plan)]
+    builder_rule = plan.builder_rules.get(lane.backend)
+    space = Space(plan.signature, plan.envelope, [model_rule, builder_rule])
+    chosen = choose([trial for trial in good if not unproven(trial, wrong)], space, plan)
+    if builder_rule is None and lane.has_limits and not all(trial.status == "verified" for trial in chosen):
+        # The builder was not asked about its holes, and no engine ran into them.
+        builder_rule = Rule(plan.envelope, accepted=frozenset(p for t in good for p in t.profile.points))
+    total = space.count() or 1
+    left = uncovered(space, space.box, [trial.profile.box for trial in chosen])
+    profiles = tuple(
+        SafeProfile(
+            trial.profile,
+            trial.id,
+            trial.status == "verified",
+            min(space.count(trial.profile.box) / total, 1),
+            frozenset(trial.points("verified")),
+            capped=bool(trial.points("skipped")),
+        )
+        for trial in chosen
+    )
+    coverage = max(1 - sum(map(space.count, left)) / total, 0) if chosen else 0
+    hazards = _hazards(trials, good, chosen)
+    return Target(
+        lane.backend,
+        lane.precision,
+        gpu,
+        profiles,
+        coverage,
+        builder_rule,
+        hazards,
+        lane.version,
+        lane.typing,
+        lane.converted,
+    )
+
+
+def _hazards(trials: Sequence[Trial], good: Sequence[Trial], chosen: Sequence[Trial]) -> tuple[Hazard, ...]:
+    """Failed shapes, and failed profiles that no working one touches, unless a chosen engine is right there."""
+    hazards: dict[Box, str] = {}
+    for trial in trials:
+        reason = f"trial {trial.id} is {trial.status} ({trial.cause})"
+        boxes = [Box(point, point) for point in trial.points(*FAILING)]
+        boxes = [box for box in boxes if not any(t.shapes.get(box.min) == "verified" for t in chosen)]
+        refused = trial.failed and not trial.flaky and not trial.points("verified")
+        if refused and not any(trial.profile.box.meets(other.profile.box) for other in good):
+            boxes.append(trial.profile.box)
+        for box in boxes:
+            hazards.setdefault(box, reason)
+    return tuple(Hazard(box, reason) for box, reason in hazards.items())

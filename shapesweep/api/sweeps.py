@@ -1,0 +1,165 @@
+"""Running a sweep, and opening one."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shapesweep.analysis.findings import Findings
+from shapesweep.errors import UsageError
+from shapesweep.options import Options, check_outputs, read, textfiles
+from shapesweep.records import journal
+from shapesweep.records.sweeps import History
+from shapesweep.reporting import summary
+from shapesweep.shapes import text
+from shapesweep.shapes.safe import SafeRanges
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+# What --like takes from the other run. The backend and its options are what is being compared.
+_REPEATED = (
+    "min",
+    "opt",
+    "max",
+    "dim",
+    "precision",
+    "inputs",
+    "mean",
+    "std",
+    "range",
+    "value",
+    "seed",
+    "tolerance",
+    "ignore_output",
+)
+
+
+class Sweep:
+    """The results in a run folder. Printing it gives the summary."""
+
+    def __init__(self, folder: Path, history: History, strict: bool = False) -> None:
+        self.folder = folder
+        self.findings = Findings(history)
+        self._strict = strict
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        from shapesweep.reporting import tables
+
+        return tables.trials(self.findings)
+
+    @cached_property
+    def probes(self) -> pd.DataFrame:
+        from shapesweep.reporting import tables
+
+        return tables.probes(self.findings)
+
+    @property
+    def safe(self) -> SafeRanges:
+        return self.findings.safe
+
+    @property
+    def ok(self) -> bool:
+        """Some profile is usable; or, for a strict run, the whole envelope is verified."""
+        return self.findings.wholly_verified if self._strict else self.findings.usable
+
+    def export(self) -> None:
+        """Rewrites the tables, `safe.json` and the report from the journal."""
+        from shapesweep.reporting import exports
+
+        exports.write(self.findings, self.folder)
+
+    def __str__(self) -> str:
+        return summary.render(self.findings, self.folder)
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What a dry run gives: each trial's `precision`, `min`, `opt` and `max`, and what was assumed."""
+
+    rows: list[dict[str, str]]
+    notes: tuple[str, ...]
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self.rows, columns=["precision", "min", "opt", "max"])
+
+
+def run(model: PathLike | None = None, *, spec: PathLike | None = None, **options: Any) -> Any:
+    """Sweeps a model and returns a Sweep; with `dry_run=True`, a Planned. Run again, it resumes.
+
+    The keywords are the options of `shapesweep run`, with underscores for hyphens. Raises UsageError
+    for bad input and MachineError for what this machine cannot do. An interrupt saves results first.
+    """
+    from shapesweep.running import sweep
+
+    layers = [textfiles.read_spec(Path(spec)) if spec else {}, {"model": model, **options}]
+    chosen = Options.of(*layers)
+    like = _history(chosen.like) if chosen.like else None
+    if like:
+        chosen = Options.of(
+            {name: value for name, value in like.plan.options.items() if name in _REPEATED}, *layers
+        )
+        if not chosen.precision and "precision" not in like.plan.options:
+            chosen = replace(
+                chosen, precision=tuple(dict.fromkeys(lane.precision for lane in like.plan.lanes))
+            )
+    checked = sweep.check(chosen)
+    if chosen.dry_run:
+        dry = sweep.dry_run(checked, chosen)
+        rows = [
+            {"precision": p, **text.profile_texts(dry.signature, each)}
+            for p in dry.precisions
+            for each in dry.profiles
+        ]
+        return Planned(rows, dry.notes)
+    folder = chosen.folder
+    with sweep.locked(folder):
+        record = journal.Journal(folder)
+        try:
+            sweep.run(checked, chosen, folder, record, like)
+        finally:
+            if record.begun:
+                done = Sweep(folder, record.history(), chosen.strict)
+                done.export()
+                sweep.drop_engines(folder, done.findings)
+    return done
+
+
+def _history(folder: Path) -> History:
+    if not (folder / journal.NAME).is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no {journal.NAME}.")
+    return journal.Journal(folder).history()
+
+
+def load(folder: PathLike, *, tolerance: Any = None, ignore_output: Any = None) -> Sweep:
+    """Opens a run folder. A tolerance judges its measurements anew, and builds nothing."""
+    history = _history(Path(folder))
+    if tolerance is not None or ignore_output is not None:
+        had = history.plan.options
+        limits = {
+            **had.get("tolerance", {}),
+            **read.option("tolerance", read.tolerances, {} if tolerance is None else tolerance),
+        }
+        ignored = [*had.get("ignore_output", ()), *read.many(ignore_output or [])]
+        tolerances = Options(tolerance=limits, ignore_output=tuple(ignored)).tolerances
+        check_outputs(tolerances, history.plan.outputs)
+        history.plan = replace(history.plan, tolerances=tolerances)
+    return Sweep(Path(folder), history)
+
+
+def safe_ranges(path: PathLike) -> SafeRanges:
+    """From `safe.json`, or from the journal if the sweep was killed before it could write one."""
+    if Path(path).is_dir() and not Path(path, "safe.json").exists():
+        return load(path).safe
+    return SafeRanges.load(path)

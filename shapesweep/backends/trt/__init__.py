@@ -1,0 +1,1 @@
+"""One TensorRT adapter for 8.6, 10, 11 and RTX. Each class is handed the module to use."""

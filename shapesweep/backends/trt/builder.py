@@ -1,0 +1,206 @@
+"""Parsing and building with TensorRT."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from shapesweep.backends import cuda
+from shapesweep.backends.protocol import Built, Capabilities, Precision, Refusal, Task
+from shapesweep.backends.trt.engine import TensorRTEngine
+from shapesweep.backends.trt.library import Library
+from shapesweep.errors import MachineError, unknown
+from shapesweep.shapes.profiles import InputRange
+
+_WEAK_ONLY = "only mainline TensorRT 8 and 10 have the FP16 builder flag"
+
+
+class TensorRT:
+    def __init__(self, trt: Any, task: Task) -> None:
+        self._trt = trt
+        self._task = task
+        self._library = Library(trt, task.options.plugins)
+        self._builder: Any = None
+        self._parser: Any = None  # It owns the network's weights, so it must outlive the build.
+
+    def capabilities(self) -> Capabilities:
+        library = self._library
+        try:
+            (gpu, driver), no_gpu = cuda.identify(), ""
+        except cuda.NoDevice as reason:
+            gpu, driver, no_gpu = "", "", str(reason)
+        if no_gpu and not library.rtx:
+            raise MachineError(
+                f"TensorRT {library.version} needs a GPU to build, and {no_gpu}. "
+                "--backend tensorrt-rtx builds without one."
+            )
+        if library.rtx:
+            self._architectures()
+        own = ("architecture", "specialization") if library.rtx else ()
+        return Capabilities(
+            library.version,
+            self._precisions(),
+            gpu=gpu,
+            driver=driver,
+            cannot_run=no_gpu,
+            builds_on_gpu=not library.rtx,
+            has_limits=True,
+            joins_names=True,
+            caches=not no_gpu,
+            options=("workspace", "optimization_level", "plugins", *own),
+        )
+
+    def _precisions(self) -> dict[str, Precision]:
+        library = self._library
+        table = dict.fromkeys(("fp32", "fp32-strict", "fp16", "bf16", "int8", "fp8"), Precision())
+        table["fp16-weak"] = Precision(None, _WEAK_ONLY)
+        if library.rtx:
+            note = "TensorRT-RTX ignores the flag that turns TF32 off, so this is judged as fp32"
+            table["fp32-strict"] = Precision(note=note, judged_as="fp32")
+        if library.before(11):
+            table.update(dict.fromkeys(("fp32", "fp32-strict", "fp16-weak"), Precision("weak")))
+        if library.before(10):
+            table["fp16"] = Precision("weak", "TensorRT 8 has no strong typing, so this is the FP16 flag")
+            table.update(dict.fromkeys(("bf16", "fp8"), Precision(None, "it needs TensorRT 10 or later")))
+        return table
+
+    def _architectures(self) -> list[Any]:
+        known = {name.lower(): each for name, each in self._trt.ComputeCapability.__members__.items()}
+        del known["none"]
+        chosen = []
+        for word in filter(None, (self._task.options.architecture or "").split(",")):
+            name = word.strip().lower().replace("_", "").replace(".", "")
+            name = f"sm{name}" if name.isdigit() else name
+            if name not in known:
+                raise unknown("architecture", word, known)
+            chosen.append(known[name])
+        return chosen
+
+    def parse(self, model: Path) -> Any:
+        trt, library = self._trt, self._library
+        with library.listening():
+            self._builder = trt.Builder(library.logger)
+            network = self._builder.create_network(self._network_flags())
+            self._parser = parser = trt.OnnxParser(network, library.logger)
+            if parser.parse_from_file(str(model)):
+                return network
+            problems = [self._parser_error(parser.get_error(index)) for index in range(parser.num_errors)]
+        raise Refusal(*(problems or library.errors or ["The parser refused the model."]))
+
+    def _parser_error(self, error: Any) -> str:
+        if self._library.before(10) or not error.node_name():
+            return f"{error.code().name}: {error.desc()}"
+        return f"{error.code().name}: node {error.node_name()} ({error.node_operator()}): {error.desc()}"
+
+    def _network_flags(self) -> int:
+        # The bits differ between releases, so look them up by name. 11 and RTX always type strongly.
+        flags = self._trt.NetworkDefinitionCreationFlag
+        if self._library.before(10):
+            return 1 << int(flags.EXPLICIT_BATCH)
+        if self._library.before(11) and self._precisions()[self._task.precision].typing == "strong":
+            return 1 << int(flags.STRONGLY_TYPED)
+        return 0
+
+    def _config(self, network: Any, ranges: Mapping[str, InputRange]) -> Any:
+        trt, precision, options = self._trt, self._task.precision, self._task.options
+        config = self._builder.create_builder_config()
+        if precision == "fp32-strict":
+            config.clear_flag(trt.BuilderFlag.TF32)
+        if precision.startswith("fp16") and self._precisions()[precision].typing == "weak":
+            config.set_flag(trt.BuilderFlag.FP16)
+        if precision == "int8" and self._library.before(10):
+            config.set_flag(trt.BuilderFlag.INT8)
+        if options.workspace is not None:
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace)
+        if options.optimization_level is not None:
+            config.builder_optimization_level = options.optimization_level
+        if self._library.rtx and (architectures := self._architectures()):
+            config.num_compute_capabilities = len(architectures)
+            for index, architecture in enumerate(architectures):
+                config.set_compute_capability(architecture, index)
+        profile = self._builder.create_optimization_profile()
+        for tensor, span in _inputs(network, ranges):
+            if not span.holds_values:
+                profile.set_shape(tensor.name, span.min, span.opt, span.max)
+            elif tensor.is_shape_tensor:
+                profile.set_shape_input(tensor.name, span.min, span.opt, span.max)
+        if config.add_optimization_profile(profile) < 0:
+            raise self._library.refusal("The optimization profile is invalid.")
+        return config
+
+    def check_shapes(self, network: Any, ranges: Mapping[str, InputRange]) -> None:
+        self._library.quiet = True
+        if self._library.before(10):
+            return self._infer_shapes(network, ranges)
+        try:
+            self._start_build(network, ranges)
+        except Refusal as refusal:
+            if "kOPT" in str(refusal):
+                raise
+            # The range failed before opt was looked at. Pinned, nothing else can be in the way.
+            pinned = {name: InputRange(s.opt, s.opt, s.opt, s.holds_values) for name, s in ranges.items()}
+            self._start_build(network, pinned)
+
+    def _start_build(self, network: Any, ranges: Mapping[str, InputRange]) -> None:
+        """Builds until the shape checks are over, which is when the builder turns to timing."""
+        trt = self._trt
+
+        class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IProgressMonitor.__init__(self)
+                self.passed = False
+
+            def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+                self.passed |= name.startswith("Timing")
+
+            def phase_finish(self, name: str) -> None:
+                pass
+
+            def step_complete(self, name: str, step: int) -> bool:
+                return not self.passed
+
+        with self._library.listening():
+            config = self._config(network, ranges)
+            config.progress_monitor = monitor = Monitor()
+            if self._builder.build_serialized_network(network, config) is None and not monitor.passed:
+                raise self._library.refusal("The builder gave no reason.")
+
+    def _infer_shapes(self, network: Any, ranges: Mapping[str, InputRange]) -> None:
+        """8.6 cannot cancel a build, so ask the network's shape inference, which sees most faults."""
+        with self._library.listening():
+            for tensor, span in _inputs(network, ranges):
+                if not span.holds_values:
+                    tensor.shape = span.opt
+            for index in range(network.num_outputs):
+                len(network.get_output(index).shape)
+
+    def build(self, network: Any, ranges: Mapping[str, InputRange], engine: Path) -> Built:
+        library = self._library
+        timings = self._task.cache / "timings" if self._task.cache and not library.rtx else None
+        with library.listening():
+            config = self._config(network, ranges)
+            if timings:
+                with FileLock(f"{timings}.lock"):
+                    cache = config.create_timing_cache(timings.read_bytes() if timings.exists() else b"")
+                config.set_timing_cache(cache, False)
+            plan = self._builder.build_serialized_network(network, config)
+            if plan is None:
+                raise library.refusal("The builder gave no reason.")
+            if timings:
+                with FileLock(f"{timings}.lock"):
+                    if timings.exists():
+                        cache.combine(config.create_timing_cache(timings.read_bytes()), False)
+                    timings.write_bytes(cache.serialize())
+        engine.write_bytes(plan)
+        return Built(tuple(library.warnings))
+
+    def load(self, engine: Path) -> TensorRTEngine:
+        return TensorRTEngine(self._library, engine, self._task, cuda.Device())
+
+
+def _inputs(network: Any, ranges: Mapping[str, InputRange]) -> list[tuple[Any, InputRange]]:
+    tensors = (network.get_input(index) for index in range(network.num_inputs))
+    return [(tensor, ranges[tensor.name]) for tensor in tensors if tensor.name in ranges]

@@ -1,0 +1,172 @@
+"""Running a TensorRT engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shapesweep.backends.cuda import POISON, Device
+from shapesweep.backends.protocol import Task
+from shapesweep.backends.trt.library import Library
+
+# By name, as `trt.nptype` lacks bfloat16. Booleans are read as bytes so that POISON shows.
+_DTYPES: dict[str, Any] = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "INT8": np.int8,
+    "UINT8": np.uint8,
+    "BOOL": np.uint8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+}
+_WARM_UP = 10
+
+
+class TensorRTEngine:
+    def __init__(self, library: Library, path: Path, task: Task, device: Device) -> None:
+        self._library, self._trt, self._device = library, library.trt, device
+        self._cache_file = task.cache / "kernels" if task.cache and library.rtx else None
+        self._held: list[Any] = []  # What TensorRT points at without owning it.
+        with library.listening():
+            self._runtime = self._trt.Runtime(library.logger)
+            self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
+            if engine is None:
+                raise library.refusal("The engine could not be loaded.")
+            self.device_bytes: int | None = (
+                engine.device_memory_size if library.before(10, 1) else engine.device_memory_size_v2
+            )
+            self._contexts = (
+                self._rtx_contexts(task) if library.rtx else {"": engine.create_execution_context()}
+            )
+            if None in self._contexts.values():
+                raise library.refusal("The execution context could not be created.")
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self._inputs = [
+            name for name in names if engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT
+        ]
+        self._outputs = [name for name in names if name not in self._inputs]
+
+    def _rtx_contexts(self, task: Task) -> dict[str, Any]:
+        """By default RTX answers with a fallback kernel, then a specialised one. Both must be right."""
+        strategies = self._trt.DynamicShapesKernelSpecializationStrategy
+        self._configs = []
+        self._cache = None
+        contexts = {}
+        for name in (
+            ("none", "eager") if task.options.specialization == "both" else (task.options.specialization,)
+        ):
+            config = self._engine.create_runtime_config()
+            config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, name.upper())
+            if self._cache is None:
+                self._cache = config.create_runtime_cache()
+                if self._cache_file and self._cache_file.exists():
+                    self._cache.deserialize(self._cache_file.read_bytes())
+            config.set_runtime_cache(self._cache)
+            self._configs.append(config)
+            contexts[name] = self._engine.create_execution_context(config)
+        return contexts
+
+    def infer(self, feeds: Mapping[str, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
+        results = {}
+        for kernels, context in self._contexts.items():
+            with self._library.listening():
+                readers = self._bind(context, feeds)
+                self._enqueue(context)
+                self._device.wait()
+                results[kernels] = {name: read() for name, read in readers.items()}
+        return results
+
+    def time(self, feeds: Mapping[str, np.ndarray], repeats: int) -> list[float]:
+        context = list(self._contexts.values())[-1]
+        with self._library.listening():
+            self._bind(context, feeds)
+            return self._device.time(lambda: self._enqueue(context), _WARM_UP + repeats)[_WARM_UP:]
+
+    def _enqueue(self, context: Any) -> None:
+        if not context.execute_async_v3(self._device.stream):
+            raise self._library.refusal("The engine did not run.", poisoned=True)
+
+    def _bind(self, context: Any, feeds: Mapping[str, np.ndarray]) -> dict[str, Callable[[], np.ndarray]]:
+        """Sets every shape and address. Returns what reads each output once the engine has run."""
+        self._device.free()
+        self._held.clear()
+        for name in self._inputs:
+            array = np.asarray(feeds[name], self._dtype(name), order="C")
+            if not context.set_input_shape(name, array.shape):
+                raise self._library.refusal(f"The engine refused the shape of '{name}'.")
+            self._point(context, name, array, lambda array=array: self._device.upload(array))  # type: ignore[misc]
+        if unset := context.infer_shapes():
+            raise self._library.refusal(f"The engine has no shape for {', '.join(unset)}.")
+        return {name: self._output(context, name) for name in self._outputs}
+
+    def _point(self, context: Any, name: str, array: np.ndarray, on_device: Callable[[], int]) -> int | None:
+        """Gives a tensor its address, and returns it if that is on the device."""
+        on_host = self._engine.get_tensor_location(name) == self._trt.TensorLocation.HOST
+        address = array.ctypes.data if on_host else on_device()
+        self._held.append(array)
+        if not context.set_tensor_address(name, address):
+            raise self._library.refusal(f"The engine refused the address of '{name}'.")
+        return None if on_host else address
+
+    def _output(self, context: Any, name: str) -> Callable[[], np.ndarray]:
+        shape = tuple(context.get_tensor_shape(name))
+        if -1 in shape:
+            return self._sized_by_data(context, name)
+        array = np.empty(shape, self._dtype(name))
+        array.reshape(-1).view(np.uint8).fill(POISON)
+        address = self._point(context, name, array, lambda: self._device.poisoned(array.nbytes))
+
+        def read() -> np.ndarray:
+            if address is not None:
+                self._device.download(address, array)
+            return array
+
+        return read
+
+    def _sized_by_data(self, context: Any, name: str) -> Callable[[], np.ndarray]:
+        trt, device = self._trt, self._device
+
+        class Allocator(trt.IOutputAllocator):  # type: ignore[name-defined]
+            def __init__(self) -> None:
+                trt.IOutputAllocator.__init__(self)
+                self.address = 0
+                self.dims: tuple[int, ...] | None = None
+
+            def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+                self.address = device.poisoned(size)
+                return self.address
+
+            def notify_shape(self, name: str, dims: Any) -> None:
+                self.dims = tuple(dims)
+
+        allocator = Allocator()
+        self._held.append(allocator)
+        context.set_output_allocator(name, allocator)
+
+        def read() -> np.ndarray:
+            if allocator.dims is None:
+                raise self._library.refusal(f"The engine never gave the shape of '{name}'.")
+            array = np.empty(allocator.dims, self._dtype(name))
+            device.download(allocator.address, array)
+            return array
+
+        return read
+
+    def _dtype(self, name: str) -> Any:
+        return _DTYPES[self._engine.get_tensor_dtype(name).name]
+
+    def close(self) -> None:
+        if self._cache_file and self._cache is not None:
+            partial = self._cache_file.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(self._cache.serialize())
+            partial.replace(self._cache_file)
+        self._contexts.clear()
+        self._device.free()
+        self._engine = None

@@ -1,0 +1,85 @@
+"""The command line. Each module of `commands/` is one command, and imports the rest only when it runs."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import re
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from shapesweep import __version__
+from shapesweep.cli import commands, output
+from shapesweep.errors import ShapesweepError
+
+_ORDER = ("run", "inspect", "show", "ranges", "check", "explain", "fix", "compare", "diff", "doctor", "demo")
+_SHAPE_FLAG = re.compile(r"--(shape|(trt-)?(min|opt|max)(-shapes|Shapes)?)(=.*)?", re.DOTALL)
+_MORE_SHAPE = re.compile(
+    r"(?!-).*:\s*([\[(].*|[0-9][0-9xX\u00d7,]*|scalar)|[\[(0-9][0-9xX\u00d7, \])]*|[xX\u00d7]", re.DOTALL
+)
+
+app = typer.Typer(
+    help="Find the TensorRT optimization profiles and precisions that are safe for an ONNX model.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"shapesweep {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+for _name in sorted((module.name for module in pkgutil.iter_modules(commands.__path__)), key=_ORDER.index):
+    app.command(_name)(importlib.import_module(f"{commands.__name__}.{_name}").command)
+
+
+def gathered(arguments: list[str]) -> list[str]:
+    """Lets a shape option take several words, as Polygraphy's do, or as a shell splits `[8, 3, 64, 64]`."""
+    result: list[str] = []
+    flag, has_value = "", False
+    for word in arguments:
+        if found := _SHAPE_FLAG.fullmatch(word):
+            flag, has_value = f"--{found[1]}", bool(found[5])
+        elif flag and not has_value:
+            has_value = True
+        elif flag and _MORE_SHAPE.fullmatch(word):
+            unfinished = re.search(r"[,\[(xX\u00d7]$", result[-1]) or (
+                word[0] in "])xX\u00d7" and ":" not in word
+            )
+            if flag != "--shape" or unfinished:
+                result[-1] += f" {word}"
+                continue
+            result.append(flag)
+        else:
+            flag = ""
+        result.append(word)
+    return result
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, output.interrupt)
+    try:
+        app(gathered(arguments), prog_name="shapesweep")
+    except ShapesweepError as error:
+        output.fail(str(error), error.exit_code, as_json="--json" in arguments)
+    except output.Interrupted:
+        output.fail(
+            "Interrupted. Results so far are saved, and the same command resumes.", 130, "--json" in arguments
+        )

@@ -1,0 +1,28 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shapesweep.cli import output
+
+
+def command(model: Annotated[Path, typer.Argument(help="An ONNX file.")], json: output.Json = False) -> None:
+    """Print a model's inputs, axes, outputs and risky operators, and a command to start from."""
+    import shapesweep
+
+    found = shapesweep.inspect(model)
+    if json:
+        output.finish(found)
+    lines = [f"{model}: opset {found['opset']}, {found['precision']}"]
+    for side in ("inputs", "outputs"):
+        lines.append(side.capitalize())
+        for each in found[side]:
+            role = "" if each.get("role", "normal") in ("normal", "other") else f"  ({each['role']})"
+            lines.append(
+                f"  {each['name']}  {each['dtype']}  {' x '.join(map(str, each['shape'])) or 'scalar'}{role}"
+            )
+    lines.append(f"Axes: {', '.join(found['axes']) or 'none, as the model is static'}")
+    lines += ["Risky operators"] * bool(found["risky_operators"])
+    lines += ["  {op} ({count}): {risk}".format(**each) for each in found["risky_operators"]]
+    sizes = ", with your own sizes in place of these" if found["axes"] else ""
+    output.finish("\n".join([*lines, *found["notes"], f"Start from this{sizes}:", f"  {found['command']}"]))

@@ -1,0 +1,57 @@
+from typing import Annotated
+
+import typer
+
+from shapesweep.cli import output
+
+
+def command(
+    run: output.RunFolder,
+    precision: output.Precision = None,
+    backend: output.Backend = None,
+    format: Annotated[
+        str | None, typer.Option(help="trtexec, polygraphy, onnxruntime, torch-tensorrt, python or json.")
+    ] = None,
+    json: output.Json = False,
+) -> None:
+    """Print the safe profiles. With a format, stdout holds only what can be pasted."""
+    from shapesweep.api.sweeps import safe_ranges
+    from shapesweep.reporting import snippets, wording
+    from shapesweep.shapes import text
+
+    safe = safe_ranges(run)
+    signature, targets = safe.signature, safe.select(precision, backend)
+    usable = [target for target in targets if target.profiles]
+    if json or format == "json":
+        output.finish(snippets.as_data(signature, targets), bool(usable))
+    if format is None:
+        lines = []
+        for target in targets:
+            share = (
+                f"{wording.percent(target.coverage)} of the working shapes"
+                if target.profiles
+                else "no safe profile"
+            )
+            lines.append(f"{target.precision} on {target.backend}: {share}")
+            for each in target.profiles:
+                state = "verified" if each.verified else "built, accuracy not checked"
+                lines.append(f"  {text.span_text(signature, *each.profile.box)} ({state})")
+                lines.append(f"    {snippets.flags(signature, each.profile)}")
+        output.finish("\n".join(lines), bool(usable))
+    # Profiles of several precisions in one list could be pasted with the wrong one.
+    target = (usable or targets)[0]
+    pasted = snippets.render(format, signature, target)
+    if not usable:
+        output.remark("No profile is safe. `shapesweep show` says why.")
+        output.finish("", ok=False)
+    if len(targets) > 1:
+        output.remark(
+            f"For {target.precision} on {target.backend}. Choose another with --precision or --backend."
+        )
+    if target.converted:
+        output.remark(f"The model that was tested in {target.precision} is {run / target.converted}.")
+    if not all(each.verified for each in target.profiles):
+        output.remark("Built only: accuracy was not checked.")
+    if len(target.profiles) > 1:
+        output.remark("Each profile was built as an engine of its own.")
+    output.finish(pasted)

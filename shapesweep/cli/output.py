@@ -1,0 +1,61 @@
+"""What every command shares: results on stdout, all else on stderr, and the exit code."""
+
+from __future__ import annotations
+
+import json
+import math
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as results/model.")]
+Precision = Annotated[str | None, typer.Option(help="Only this precision.")]
+Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
+
+
+class Interrupted(BaseException):
+    """Not KeyboardInterrupt, which typer would swallow without a word."""
+
+
+def interrupt(number: int, frame: object) -> NoReturn:
+    signal.signal(number, signal.SIG_DFL)  # A second one does not wait for the exports.
+    raise Interrupted
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def finish(result: Any, ok: bool = True) -> NoReturn:
+    """Prints text as it is and anything else as JSON, then exits with 0 or 1."""
+    from shapesweep.reporting.summary import printable
+
+    if result != "":
+        shown = (
+            printable(result)
+            if isinstance(result, str)
+            else json.dumps(_finite(result), indent=2, default=str)
+        )
+        encoding = sys.stdout.encoding or "utf-8"
+        print(shown.encode(encoding, "backslashreplace").decode(encoding))
+    raise typer.Exit(0 if ok else 1)
+
+
+def remark(words: str) -> None:
+    print(words, file=sys.stderr)
+
+
+def fail(message: str, code: int, as_json: bool) -> NoReturn:
+    remark(message if code == 130 else f"Error: {message}")
+    if as_json:
+        print(json.dumps({"error": message, "exit_code": code}))
+    sys.exit(code)

@@ -1,0 +1,199 @@
+"""Input data: seeded, fit for each input's role, and the same for every trial that probes a shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
+import numpy as np
+
+from shapesweep.models.roles import Role
+from shapesweep.shapes.axes import Signature, Tensor
+from shapesweep.shapes.profiles import Shape
+
+SAMPLE = "sample "
+
+# The share of an image's variance at 1, 2, 4... pixels. Neighbours then correlate at about 0.9, as in
+# a detailed photograph, which is rough enough to show a misplaced pixel. A model that samples at
+# computed points multiplies its rounding errors by that roughness, so it gets a softer image.
+_OCTAVES = (0.05, 0.09, 0.16, 0.28, 0.42)
+_SOFT_OCTAVES = (0.002, 0.01, 0.05, 0.24, 0.7)
+_QUICK_BLOCK = 4099
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Real inputs, as one .npy file for each."""
+
+    files: Mapping[str, Path]
+    shapes: Mapping[str, Shape]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`ranges` (both ends included) and `values` are the user's, and win over samples and roles."""
+
+    signature: Signature
+    roles: Mapping[str, Role]
+    seed: int = 0
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    values: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    samples: tuple[Sample, ...] = ()
+
+    @property
+    def cases(self) -> list[str]:
+        """The settings of the flags that every shape is probed with, as `flag=1`."""
+        flags = [name for name, role in self.roles.items() if role.kind == "flag" and name not in self.values]
+        if len(flags) <= 3:
+            settings = list(itertools.product((1, 0), repeat=len(flags)))
+        else:
+            settings = [tuple(int(flag in on) for flag in flags) for on in (flags, [], *([f] for f in flags))]
+        return [",".join(f"{flag}={bit}" for flag, bit in zip(flags, bits, strict=True)) for bits in settings]
+
+    def feeds(
+        self, sizes: Mapping[str, int], case: str = "", draw: int = 0, quick: bool = False
+    ) -> dict[str, np.ndarray]:
+        """Another `draw` gives other data. `quick` gives floats that are only good for testing shapes."""
+        own = self.samples[int(case.removeprefix(SAMPLE))] if case.startswith(SAMPLE) else None
+        feeds = {}
+        for tensor in self.signature.inputs:
+            shape = tensor.shape(sizes)
+            rng = np.random.default_rng([self.seed, draw, zlib.crc32(tensor.name.encode()), *shape])
+            if tensor.name in self.values:
+                array = np.resize(np.array(self.values[tensor.name]), shape)
+            elif own and tensor.name in own.files:
+                array = np.load(own.files[tensor.name], allow_pickle=False)
+            else:
+                array = self._make(tensor, sizes, case, rng, quick)
+            feeds[tensor.name] = np.asarray(array).astype(tensor.dtype, copy=False)
+        return feeds
+
+    def _make(
+        self, tensor: Tensor, sizes: Mapping[str, int], case: str, rng: np.random.Generator, quick: bool
+    ) -> np.ndarray:
+        role, shape = self.roles[tensor.name], tensor.shape(sizes)
+        span = self.ranges.get(tensor.name)
+        if role.kind == "shape":
+            return np.reshape(tensor.numbers(sizes), shape)
+        if role.kind == "flag":
+            return np.full(shape, f",{tensor.name}=0," not in f",{case},")
+        if not math.prod(shape):
+            return np.zeros(shape)
+        real = [each.files[tensor.name] for each in self.samples if tensor.name in each.files]
+        if real and span is None and not quick and _adaptable(role):
+            if (adapted := _adapted(real, shape, role, rng)) is not None:
+                return adapted
+        if role.kind in ("normal", "image"):
+            return _spread(_floats(role, shape, rng, quick), span, tensor.dtype)
+        if span:
+            return rng.integers(math.ceil(span[0]), math.floor(span[1]), shape, endpoint=True)
+        return self._integers(role, shape, sizes, rng)
+
+    def _integers(
+        self, role: Role, shape: Shape, sizes: Mapping[str, int], rng: np.random.Generator
+    ) -> np.ndarray:
+        limit, *described = (
+            sizes[each] if isinstance(each, str) else each for each in (role.limit, *role.axes)
+        )
+        if role.kind in ("mask", "padding"):
+            lengths = self._lengths(shape[0] if len(shape) > 1 else 1, shape[-1])
+            kept = np.arange(shape[-1]) < lengths.reshape((-1,) + (1,) * (len(shape) - 1))
+            return np.broadcast_to(kept == (role.kind == "mask"), shape).copy()
+        if role.kind == "length" and described:
+            # Graphs often size a mask by the longest row, so one row is always whole.
+            lengths = self._lengths(math.prod(shape), described[0] or 0, whole=True)
+            return np.minimum(lengths, limit - 1 if limit else lengths).reshape(shape)
+        if role.kind == "size":
+            return np.broadcast_to(np.array(described), shape).copy()
+        if role.kind == "position":
+            masks = [t.shape(sizes)[-1] for t in self.signature.inputs if self.roles[t.name].kind == "mask"]
+            positions = np.arange(shape[-1]) + max(max(masks, default=0) - shape[-1], 0)
+            return np.broadcast_to(np.minimum(positions, limit - 1 if limit else positions), shape).copy()
+        return rng.integers(0, max(limit or 2, 1), shape)
+
+    def _lengths(self, rows: int, size: int, whole: bool = False) -> np.ndarray:
+        """Seeded by the sizes alone, so that masks and lengths agree."""
+        if size < 2:
+            return np.full(rows, size)
+        lengths = np.random.default_rng([self.seed, rows, size]).integers((size + 1) // 2, size, rows)
+        if rows > 1 or whole or any(role.kind == "length" for role in self.roles.values()):
+            lengths[0] = size
+        return lengths
+
+
+def _floats(role: Role, shape: Shape, rng: np.random.Generator, quick: bool) -> np.ndarray:
+    if math.prod(shape) == 1:
+        return rng.uniform(0.5, 1.5, shape)  # Lone numbers are mostly scales and step sizes.
+    if quick:
+        return np.resize(rng.standard_normal(_QUICK_BLOCK, np.float32), shape)
+    if role.kind != "image":
+        return rng.standard_normal(shape, np.float32)
+    # From coarse to fine, each octave is enlarged and added to the next.
+    shares = _SOFT_OCTAVES if role.sampled else _OCTAVES
+    image = None
+    for octave in reversed(range(len(shares))):
+        level = tuple(
+            (n - 1 >> octave) + 1 + (octave > 0) if i in role.axes else n for i, n in enumerate(shape)
+        )
+        noise = rng.standard_normal(level, np.float32)
+        noise *= np.float32(math.sqrt(shares[octave] * (1.6 if octave else 1)))
+        image = noise if image is None else noise + resized(image, level)
+    assert image is not None
+    return image
+
+
+def _spread(unit: np.ndarray, span: tuple[float, float] | None, dtype: str) -> np.ndarray:
+    """Maps standard normal values into a range, where there is one."""
+    span = span or ((0, 255) if dtype == "uint8" else None)
+    if span is None:
+        return unit
+    low, high = span
+    return np.clip(low + (high - low) / (1 + np.exp(-1.7 * unit)), low, high)
+
+
+def resized(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Linear interpolation along every dimension that differs."""
+    for axis, size in enumerate(shape):
+        if (had := array.shape[axis]) != size:
+            at = np.linspace(0, had - 1, size)
+            left = at.astype(int)
+            weight = (at - left).astype(np.float32).reshape((-1,) + (1,) * (array.ndim - axis - 1))
+            array = (
+                array.take(left, axis) * (1 - weight)
+                + array.take(np.minimum(left + 1, had - 1), axis) * weight
+            )
+    return array
+
+
+def _adaptable(role: Role) -> bool:
+    """Masks, lengths, positions and indices into another input are only true at their own shape."""
+    return role.kind in ("normal", "image", "index", "other") and not isinstance(role.limit, str)
+
+
+def _adapted(files: list[Path], shape: Shape, role: Role, rng: np.random.Generator) -> np.ndarray | None:
+    """Real rows in turn: images are resized, and anything else is cut or repeated."""
+    arrays = [array for file in files if (array := np.load(file, mmap_mode="r", allow_pickle=False)).size]
+    if not arrays:
+        return None
+    if len(shape) < 2:
+        return np.resize(arrays[0], shape)
+    pool = [row for array in arrays for row in array]
+    first = int(rng.integers(len(pool)))
+    rows = []
+    for index in range(shape[0]):
+        row = pool[(first + index) % len(pool)]
+        if role.kind == "image":
+            row = resized(np.asarray(row, np.float32), shape[1:])
+        else:
+            row = row[
+                np.ix_(*(np.arange(want) % had for want, had in zip(shape[1:], row.shape, strict=True)))
+            ]
+        # When the samples run out they are shifted, so that no two rows are alike.
+        along = int(role.axes[-1]) - 1 if role.kind == "image" else 0
+        rows.append(np.roll(row, index // len(pool) * max(row.shape[along] // (shape[0] + 1), 1), along))
+    return np.stack(rows)

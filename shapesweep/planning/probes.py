@@ -1,0 +1,93 @@
+"""The shapes at which an engine is run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from shapesweep.planning.orders import alternate, scan_order
+from shapesweep.shapes.profiles import Box, Point, Profile, moved
+from shapesweep.shapes.space import Space, as_points, inside
+
+_INTERIOR = 4
+_MOST_AXES = 4
+_DENSE_ON_AN_AXIS = 1024
+_TRACED_ON_AN_AXIS = 72
+
+
+def standard(space: Space, profile: Profile, seed: int) -> list[Point]:
+    """Opt, min and max as they are; then beside opt, mixed corners and the interior, by turns."""
+    box, opt = profile.box, profile.opt
+    axes = box.varying[:_MOST_AXES]
+    above, below = [], []
+    for axis in axes:
+        line = space.line(opt, axis, box)
+        above += [moved(opt, axis, size) for size in line[line > opt[axis]][:1].tolist()]
+        below += [moved(opt, axis, size) for size in line[line < opt[axis]][-1:].tolist()]
+    corners = [moved(near, axis, far[axis]) for near, far in (box, box[::-1]) for axis in axes]
+    others = alternate(above, _interior(space, box, seed), into(space, box, corners), below)
+    return list(dict.fromkeys([opt, *box, *others]))
+
+
+def _interior(space: Space, box: Box, seed: int) -> list[Point]:
+    """Drawn from the whole envelope where it can be, so that trials share their reference runs."""
+    pool = space.sample(most=64, seed=seed)
+    points = as_points(pool[inside(pool, box)])
+    if len(points) < 2 * _INTERIOR:
+        points += as_points(space.sample(box, 32, seed))
+    spatial = space.signature.spatial
+
+    def plainness(point: Point) -> int:
+        sizes = [point[axis] for axis in spatial]
+        return sum(size % 2 == 0 for size in sizes) + len(sizes) - len(set(sizes))
+
+    return list(dict.fromkeys([*sorted(points, key=plainness)[:2], *points]))[:_INTERIOR]
+
+
+def into(space: Space, box: Box, points: Iterable[Point]) -> list[Point]:
+    """The nearest shapes inside a box. A size that was wrong elsewhere is worth trying here."""
+    snapped = (space.snap(point, box) for point in dict.fromkeys(map(box.clamp, points)))
+    return list(dict.fromkeys(point for point in snapped if point is not None))
+
+
+def dense(space: Space, box: Box, seed: int) -> Iterator[Point]:
+    """Every size of every axis, with the other axes small so that each probe is cheap."""
+    rng = np.random.default_rng(seed)
+    small = [
+        space.values(axis, box)[: 3 if axis == space.signature.batch else 24] for axis in range(space.width)
+    ]
+
+    def along(axis: int) -> Iterator[Point]:
+        for size in scan_order(space.values(axis, box), box.middle[axis], rng)[:_DENSE_ON_AN_AXIS]:
+            point = moved(tuple(int(rng.choice(sizes)) for sizes in small), axis, size)
+            if (snapped := space.snap(point, box.with_axis(axis, size, size))) is not None:
+                yield snapped
+
+    return alternate(*map(along, box.varying)) if all(map(len, small)) else iter(())
+
+
+def tracing(space: Space, box: Box, passed: Mapping[Point, bool]) -> Iterator[Point]:
+    """Walks each axis through the smallest failing shape until its pattern shows.
+
+    `passed` is read as it grows: the caller adds each result before it takes the next shape.
+    """
+    wrong = [point for point, good in passed.items() if not good]
+    if not wrong or len(wrong) == len(passed):
+        return
+    start = min(wrong, key=lambda point: (np.prod(np.array(point) + 1.0), point))
+
+    def along(axis: int) -> Iterator[Point]:
+        sizes = space.line(start, axis, box)
+        order = scan_order(sizes, start[axis], np.random.default_rng(0))
+        yield from (moved(start, axis, size) for size in order[:_TRACED_ON_AN_AXIS])
+        line = [moved(start, axis, size) for size in sizes.tolist()]
+        for _ in range(2 * len(line).bit_length()):
+            known = [index for index, point in enumerate(line) if point in passed]
+            gaps = [(a, b) for a, b in itertools.pairwise(known) if passed[line[a]] != passed[line[b]]]
+            if not (open_gaps := [(a, b) for a, b in gaps if b - a > 1]) or len(gaps) > 2:
+                return
+            yield line[sum(open_gaps[0]) // 2]
+
+    yield from alternate(*map(along, box.varying))

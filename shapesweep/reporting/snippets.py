@@ -1,0 +1,168 @@
+"""Profiles and commands in the forms that other tools and shells take."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shapesweep.analysis.verdicts import Trial
+from shapesweep.errors import unknown
+from shapesweep.records.sweeps import Plan
+from shapesweep.shapes import text
+from shapesweep.shapes.axes import Signature
+from shapesweep.shapes.profiles import InputRange, Profile
+from shapesweep.shapes.safe import Target
+
+_ENDS = ("min", "opt", "max")
+# What a repeated trial must not inherit from the sweep that it came from.
+_OF_THE_SWEEP = (*_ENDS, "dim", "precision", "backend", "grid", "levels", "like", "max_builds", "time_budget")
+
+Ranges = Mapping[str, InputRange]
+
+
+def _dynamic(signature: Signature, profile: Profile) -> Ranges:
+    return {name: span for name, span in signature.ranges(profile).items() if signature.input(name).dynamic}
+
+
+def _precision_flags(target: Target, tool: str) -> list[str]:
+    """On TensorRT 11 and RTX the precision is in the model, and there is no flag."""
+    mainline = target.backend == "tensorrt"
+    if target.precision == "fp32-strict":
+        return ["--noTF32"] if tool == "trtexec" else []
+    if target.precision.startswith("fp16") and target.typing == "weak":
+        return ["--fp16"]
+    if mainline and target.version.startswith("8.") and target.precision == "int8":
+        return ["--int8"]
+    if mainline and target.version.startswith("10.") and target.typing == "strong":
+        return ["--stronglyTyped" if tool == "trtexec" else "--strongly-typed"]
+    return []
+
+
+def trtexec(ranges: Ranges, target: Target) -> str:
+    def shapes(end: str) -> str:
+        names = {name: f"'{name}'" if ":" in name else name for name in ranges}
+        return ",".join(
+            f"{names[name]}:{text.shape_text(getattr(span, end))}" for name, span in ranges.items()
+        )
+
+    flags = [f"--{end}Shapes={shlex.quote(shapes(end))}" for end in _ENDS if ranges]
+    return " ".join(flags + _precision_flags(target, "trtexec"))
+
+
+def polygraphy(ranges: Ranges, target: Target) -> str:
+    def shape(name: str, span: InputRange, end: str) -> str:
+        word = f"{name}:[{','.join(map(str, getattr(span, end)))}]"
+        return word if shlex.quote(name) == name else shlex.quote(word)
+
+    flags = [
+        " ".join([f"--trt-{end}-shapes", *(shape(*item, end) for item in ranges.items())])
+        for end in _ENDS
+        if ranges
+    ]
+    return " ".join(flags + _precision_flags(target, "polygraphy"))
+
+
+def _onnxruntime(profiles: Sequence[Ranges], target: Target) -> str:
+    """It takes several profiles as one list, in which each input's name comes again."""
+    options = {
+        f"trt_profile_{end}_shapes": ",".join(
+            f"{name}:{text.shape_text(getattr(span, end))}"
+            for ranges in profiles
+            for name, span in ranges.items()
+        )
+        for end in _ENDS
+    }
+    return json.dumps(options, indent=2)
+
+
+def _torch_tensorrt(profiles: Sequence[Ranges], target: Target) -> str:
+    def inputs(ranges: Ranges) -> str:
+        calls = (
+            f"torch_tensorrt.Input(min_shape={s.min}, opt_shape={s.opt}, max_shape={s.max}, name={json.dumps(name)})"
+            for name, s in ranges.items()
+        )
+        return f"[{', '.join(calls)}]"
+
+    return "\n".join(map(inputs, profiles))
+
+
+def _python(profiles: Sequence[Ranges], target: Target) -> str:
+    lines = []
+    for ranges in profiles:
+        lines.append("profile = builder.create_optimization_profile()")
+        for name, span in ranges.items():
+            method = "set_shape_input" if span.holds_values else "set_shape"
+            lines.append(f"profile.{method}({json.dumps(name)}, {span.min}, {span.opt}, {span.max})")
+        lines.append("config.add_optimization_profile(profile)")
+    return "\n".join(lines)
+
+
+_FORMATS: dict[str, Callable[[Sequence[Ranges], Target], str]] = {
+    "trtexec": lambda profiles, target: "\n".join(trtexec(each, target) for each in profiles),
+    "polygraphy": lambda profiles, target: "\n".join(polygraphy(each, target) for each in profiles),
+    "onnxruntime": _onnxruntime,
+    "torch-tensorrt": _torch_tensorrt,
+    "python": _python,
+}
+FORMATS = (*_FORMATS, "json")
+
+
+def render(form: str, signature: Signature, target: Target, profiles: Sequence[Profile] | None = None) -> str:
+    """A target's safe profiles, or others, as text to paste."""
+    if form not in _FORMATS:
+        raise unknown("format", form, FORMATS)
+    chosen = [each.profile for each in target.profiles] if profiles is None else profiles
+    return _FORMATS[form]([_dynamic(signature, profile) for profile in chosen], target)
+
+
+def as_data(signature: Signature, targets: Sequence[Target]) -> dict[str, Any]:
+    return {
+        "profiles": [
+            {
+                "backend": target.backend,
+                "precision": target.precision,
+                "gpu": target.gpu or None,
+                **text.profile_texts(signature, each.profile),
+                "status": "verified" if each.verified else "built",
+                "share": each.share,
+                "trial": each.trial,
+            }
+            for target in targets
+            for each in target.profiles
+        ]
+    }
+
+
+def flags(signature: Signature, profile: Profile) -> str:
+    """Our own --min, --opt and --max."""
+    return " ".join(
+        f"--{end} {shlex.quote(shapes)}" for end, shapes in text.profile_texts(signature, profile).items()
+    )
+
+
+def repeat_command(plan: Plan, trial: Trial) -> str:
+    """Runs one trial again, into a folder of its own."""
+    words = ["--precision", trial.attempt.precision, "--backend", trial.attempt.backend, "--grid", "exact"]
+    words += [word for tie in plan.signature.ties for word in ("--dim", f"{tie.axis}={tie.expression}")]
+    for name, value in plan.options.items():
+        words += [] if name in _OF_THE_SWEEP else _option_words(name, value)
+    head = shlex.join(["shapesweep", "run", plan.model])
+    return f"{head} {flags(plan.signature, trial.profile)} {shlex.join([*words, '--out', f'results/trial-{trial.id}'])}"
+
+
+def _option_words(name: str, value: Any) -> list[str]:
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, Mapping):
+        glue = ".." if name == "range" else ","
+        parts = {
+            key: glue.join(map(str, item)) if isinstance(item, list) else str(item)
+            for key, item in value.items()
+        }
+        value = [f"{key}={item}" if key else item for key, item in parts.items()]
+    elif name in ("mean", "std"):
+        value = ",".join(map(str, value))
+    if value is True:
+        return [flag]
+    return [word for each in (value if isinstance(value, list) else [value]) for word in (flag, str(each))]

@@ -1,0 +1,92 @@
+"""The summary on the terminal: one screen, with the answer first."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shapesweep.analysis.findings import Findings
+from shapesweep.reporting import snippets, wording
+from shapesweep.shapes.safe import Target
+from shapesweep.shapes.text import counted
+
+_WIDTH = 110
+_PROFILES = 4
+_GROUPS = 4
+
+
+def printable(text: str) -> str:
+    """A name from a model must not be able to drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def _wrapped(text: str, indent: str = "", lines: int | None = None) -> str:
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=indent, subsequent_indent=f"{indent}  ", max_lines=lines, placeholder=" ...",
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+
+
+def _answer(findings: Findings, targets: Sequence[Target]) -> list[str]:
+    target, signature = targets[0], findings.plan.signature
+    lines = [f"{wording.label(findings, targets)}: {wording.answer(findings, target)}"]
+    for index, each in enumerate(target.profiles[:_PROFILES] if signature.axes else ()):
+        lines.append(f"  {wording.profile_line(findings, each)}")
+        flags = snippets.flags(signature, each.profile)
+        lines += (
+            [f"    {flags}"] if len(flags) < 3 * _WIDTH and (index == 0 or len(target.profiles) <= 2) else []
+        )
+    if len(target.profiles) > _PROFILES:
+        lines.append(f"  and {len(target.profiles) - _PROFILES} more, which `shapesweep ranges` lists")
+    return lines + [_wrapped(words, "  ") for words in [wording.gaps(findings, target)] if words]
+
+
+def render(findings: Findings, folder: Path) -> str:
+    answers = [line for targets in wording.alike_targets(findings) for line in _answer(findings, targets)]
+    cautions = [wording.unchecked(findings), *wording.undone(findings)]
+    failures = []
+    for group in findings.groups[:_GROUPS]:
+        failures.append(_wrapped(wording.failure(findings, group)))
+        failures.append(_wrapped(f"trial {group.example.id}: {group.example.message}", "  ", lines=2))
+    if len(findings.groups) > _GROUPS:
+        failures.append(
+            f"And {counted(len(findings.groups) - _GROUPS, 'more kind')} of failure, in trials.csv."
+        )
+    notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
+    tested = wording.artefacts(findings)
+    closing = [wording.evidence(findings), f"Results for {wording.title(findings)} are in {folder}"]
+    closing += [f"The files that were tested: {', '.join(str(folder / each) for each in tested[:3])}"] * bool(
+        tested
+    )
+    sections = [
+        [*answers, *(_wrapped(words) for words in (*wording.rules(findings), *cautions) if words)],
+        failures,
+        [_wrapped(words, lines=3) for words in notes],
+        [_wrapped(words) for words in closing],
+    ]
+    return printable("\n\n".join("\n".join(section) for section in sections if section))
+
+
+def as_data(findings: Findings, folder: Path) -> dict[str, Any]:
+    from shapesweep.reporting import tables
+
+    return {
+        "model": findings.plan.model,
+        "run": str(folder),
+        "usable": findings.usable,
+        "accuracy_checked": not wording.unchecked(findings),
+        **snippets.as_data(findings.plan.signature, findings.safe.targets),
+        "rules": wording.rules(findings),
+        "failures": [
+            {"summary": wording.failure(findings, group), "trials": [trial.id for trial in group.trials]}
+            for group in findings.groups
+        ],
+        "notes": list(
+            filter(None, (wording.unchecked(findings), *findings.plan.notes, *wording.accuracy(findings)))
+        ),
+        "undone": wording.undone(findings),
+        "trials": [tables.trial_row(findings, trial) for trial in findings.trials],
+    }

@@ -1,0 +1,270 @@
+"""A sweep's findings as plain sentences, for the terminal, Markdown and HTML to lay out."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from shapesweep.analysis import ranges
+from shapesweep.analysis.findings import Findings, Group
+from shapesweep.analysis.verdicts import FAILING, needed
+from shapesweep.shapes import text
+from shapesweep.shapes.rules import Rule, Sum
+from shapesweep.shapes.safe import SafeProfile, Target
+from shapesweep.shapes.space import Space
+from shapesweep.shapes.text import counted, joined
+
+_VERBS = {
+    "inaccurate": "engines go wrong",
+    "run_failed": "engines fail to run",
+    "build_failed": "builds fail",
+    "crashed": "the process crashes",
+    "timeout": "a stage times out",
+}
+
+
+def title(findings: Findings) -> str:
+    machines = {
+        " ".join(filter(None, (lane.backend, lane.version, lane.target, lane.gpu and f"({lane.gpu})"))): None
+        for lane in findings.plan.lanes
+    }
+    return f"{findings.plan.model} on {joined(list(machines))}"
+
+
+def alike_targets(findings: Findings) -> list[list[Target]]:
+    """Precisions with the same answer, which are best told together."""
+    groups: dict[object, list[Target]] = defaultdict(list)
+    for target in findings.safe.targets:
+        profiles = tuple((each.profile, each.verified) for each in target.profiles)
+        groups[target.backend, target.gpu, profiles].append(target)
+    return list(groups.values())
+
+
+def label(findings: Findings, targets: Sequence[Target]) -> str:
+    every = findings.safe.targets
+    where = [targets[0].backend] * (len({each.backend for each in every}) > 1)
+    where += [targets[0].gpu] * (len({each.gpu for each in every} - {""}) > 1)
+    return ", ".join(each.precision for each in targets) + "".join(f" on {each}" for each in where if each)
+
+
+def percent(share: float) -> str:
+    """Never rounds up to all, or down to none."""
+    return "under 1%" if 0 < share < 0.01 else f"{math.floor(share * 100 + 1e-9)}%"
+
+
+def answer(findings: Findings, target: Target) -> str:
+    count = len(target.profiles)
+    if not count:
+        tried = any(
+            (t.attempt.backend, t.attempt.precision) == (target.backend, target.precision)
+            for t in findings.trials
+        )
+        return "no profile is safe." if tried else "nothing was tried yet."
+    verified = sum(each.verified for each in target.profiles)
+    state = ("is verified", "are verified") if verified == count else ("builds", "build")
+    rules = (findings.safe.model_rule, target.builder_rule)
+    kind = "that works" if all(rule.confirmed for rule in rules if rule) else "that was seen to work"
+    share = "every shape" if target.coverage == 1 else f"{percent(target.coverage)} of the shapes"
+    kind = kind if target.coverage == 1 else kind.replace("works", "work").replace("was", "were")
+    if not findings.plan.signature.axes:
+        return f"the model is static, and its one profile {state[0]}."
+    return f"{counted(count, 'profile')} {state[count > 1]}, holding {share} {kind}."
+
+
+def profile_line(findings: Findings, each: SafeProfile) -> str:
+    return text.span_text(findings.plan.signature, *each.profile.box)
+
+
+def gaps(findings: Findings, target: Target) -> str:
+    """What no recommended profile holds, and why."""
+    if not target.profiles or target.coverage == 1:
+        return ""
+    space = findings.space(target)
+    left = ranges.uncovered(space, space.box, [each.profile.box for each in target.profiles])
+    left = sorted(
+        (tight for box in left[:50] for tight in space.boxes(box, 1)), key=space.count, reverse=True
+    )
+    if not left:
+        return ""
+    own = [
+        t
+        for t in findings.trials
+        if (t.attempt.backend, t.attempt.precision) == (target.backend, target.precision)
+    ]
+    causes = Counter(t.cause for t in own if t.failed and t.profile.box.meets(left[0]))
+    why = f"profiles there fail ({causes.most_common(1)[0][0]})" if causes else "no profile was built there"
+    more = f" and {counted(len(left) - 1, 'smaller range')}" if len(left) > 1 else ""
+    return f"Not covered: {text.span_text(findings.plan.signature, *left[0])}{more}, as {why}."
+
+
+def unchecked(findings: Findings) -> str:
+    """Why accuracy was not checked, if for some precision it was not."""
+    reasons = {lane.cannot_run: None for lane in findings.plan.lanes if lane.cannot_run}
+    blind = [t for t in findings.trials if t.status == "built" and t.probes]
+    if blind and not any(trial.status == "verified" for trial in findings.trials):
+        reasons["no probe gave a reference output to judge by"] = None
+    if not reasons:
+        return ""
+    some = "" if all(lane.cannot_run for lane in findings.plan.lanes) or blind else " on every backend"
+    return (
+        f"Accuracy was not checked{some}: {'; '.join(reasons).rstrip('.')}. An engine that builds can "
+        "still be wrong."
+    )
+
+
+def rules(findings: Findings) -> list[str]:
+    plan = findings.plan
+    lines = []
+    if (rule := findings.safe.model_rule) and plan.signature.axes:
+        lines.append(_rule("The model", rule, "accepts every shape in the envelope"))
+        space = Space(plan.signature, rule.domain, [rule])
+        if false := _falsely_dynamic(space, rule):
+            lines.append(f"{joined(false)} {'is' if len(false) == 1 else 'are'} falsely dynamic.")
+    for backend, rule in plan.builder_rules.items():
+        if rule.conditions or rule.rejected or not rule.confirmed:
+            stricter = " is stricter than the model, and" if rule.confirmed else ""
+            lines.append(_rule(f"The builder ({backend}){stricter}", rule, ""))
+    return lines
+
+
+def _rule(whose: str, rule: Rule, if_free: str) -> str:
+    tested = len(rule.accepted) + len(rule.rejected)
+    if not rule.confirmed:
+        if not rule.accepted and rule.rejected:
+            return f"{whose} rejects all {tested} shapes tested. It says: {rule.example}"
+        return (
+            f"{whose} fits no rule that could be confirmed. It accepts {len(rule.accepted)} of {tested} "
+            "shapes tested; the rest are unknown."
+        )
+    if not rule.conditions:
+        return f"{whose} {if_free}."
+    return f"{whose} accepts only shapes where {'; '.join(map(str, rule.conditions))}."
+
+
+def _falsely_dynamic(space: Space, rule: Rule) -> list[str]:
+    """Axes that an equality leaves no real freedom."""
+    fixed = [
+        c for c in rule.conditions if getattr(c, "test", "") == "==" and not (isinstance(c, Sum) and c.minus)
+    ]
+    stuck = {axis for condition in fixed for axis in condition.axes}
+    low, high = space.box
+    return [
+        a
+        for i, a in enumerate(space.signature.axes)
+        if a in stuck
+        or (len(space.values(i)) == 1 and low[i] < high[i] and any(a in c.axes for c in rule.conditions))
+    ]
+
+
+def failure(findings: Findings, group: Group) -> str:
+    trial = group.example
+    several = len({lane.backend for lane in findings.plan.lanes}) > 1
+    where = ", ".join(group.precisions) + (f" on {trial.attempt.backend}" if several else "")
+    if not trial.failed:
+        return (
+            f"{where}: {counted(len(group.trials), 'profile')} built with an endpoint that the builder "
+            "finds not self-consistent."
+        )
+    verb = _VERBS[trial.status]
+    if trial.stage in ("parse", "convert") and trial.status == "build_failed":
+        verb = "the model does not parse" if trial.stage == "parse" else "our own conversion fails"
+    details = [
+        trial.status,
+        *dict.fromkeys(each.cause for each in group.trials),
+        trial.signal,
+        trial.node and f"at {trial.node}",
+    ]
+    words = " ".join(filter(None, (verb, group.pattern)))
+    return f"{where}: {words} ({counted(len(group.trials), 'trial')}: {', '.join(filter(None, details))})."
+
+
+def accuracy(findings: Findings) -> list[str]:
+    """The worst error of the recommended engines, and which outputs proved nothing."""
+    lines = []
+    for target in findings.safe.targets:
+        trials = [findings.by_id[each.trial] for each in target.profiles if each.verified]
+        measured = [(m, t.gate.limit(m.output)) for t in trials for p, _ in t.probes for m in p.measurements]
+        if judged := [(needed(m), limit) for m, limit in measured if limit is not None]:
+            least, limit = max(judged)
+            top1 = [m.top1 for m, _ in measured if m.top1 is not None and "logit" in m.output.lower()]
+            agreement = f", top-1 agrees {percent(sum(top1) / len(top1))}" if top1 else ""
+            lines.append(
+                f"{label(findings, [target])} would pass at a tolerance of {least:.1e} (gate {limit:g}){agreement}"
+            )
+    blind: dict[str, Counter[str]] = defaultdict(Counter)
+    for each in (m for trial in findings.trials for probe, _ in trial.probes for m in probe.measurements):
+        blind[each.output][each.blind] += 1
+    warnings = [
+        f"The reference for output '{output}' is {why} at {percent(count / counts.total())} of the "
+        "probes, where it proves nothing."
+        for output, counts in blind.items()
+        for why, count in counts.items()
+        if why and (why not in ("empty", "constant") or count > counts.total() / 2)
+    ]
+    skipped = {(p.point, p.skipped) for trial in findings.trials for p, _ in trial.probes if p.skipped}
+    if skipped:
+        point, why = min(skipped)
+        warnings.append(
+            f"{counted(len(skipped), 'shape')} skipped, from {text.sizes_text(findings.plan.signature, point)}: {why}."
+        )
+    return [f"{'; '.join(lines)}."] * bool(lines) + warnings[:4]
+
+
+def latency(findings: Findings) -> list[str]:
+    """What each widest profile costs against the narrowest one inside it, at shapes that both were timed at."""
+    lines = []
+    for target in findings.safe.targets:
+        if not target.profiles:
+            continue
+        wide, space = findings.by_id[target.profiles[0].trial], findings.space(target)
+        if not (own := ranges.mean_latencies([wide], findings.plan)):
+            continue
+        words = f"{label(findings, [target])} takes {own[wide.id]:.3g} ms on average over "
+        words += "your traffic" if findings.plan.traffic else "its probes"
+        rivals = [
+            t
+            for t in findings.trials
+            if t.status == "verified" and t.gate == wide.gate and t.attempt.backend == target.backend
+        ]
+        for narrow in sorted(rivals, key=lambda t: (space.count(t.profile.box), -math.prod(t.profile.max))):
+            if narrow.profile.box != wide.profile.box and (
+                both := ranges.mean_latencies([wide, narrow], findings.plan)
+            ):
+                span = text.span_text(findings.plan.signature, *narrow.profile.box)
+                words += (
+                    f", and {both[wide.id] / both[narrow.id]:.2f} times as long as an engine for {span} alone"
+                )
+                break
+        lines.append(f"{words}.")
+    return lines
+
+
+def evidence(findings: Findings) -> str:
+    statuses = Counter(trial.status for trial in findings.trials)
+    parts = []
+    for whose, rule in (
+        ("the model", findings.plan.model_rule),
+        *(("the builder", r) for r in findings.plan.builder_rules.values()),
+    ):
+        parts += [f"{len(rule.accepted) + len(rule.rejected):,} on {whose}"] if rule else []
+    ran = {point for trial in findings.trials for point in trial.points("verified", "inconclusive", *FAILING)}
+    parts.append(f"{len(ran):,} on engines")
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
+    inferred = " Every other shape is inferred." if findings.plan.signature.axes else ""
+    return (
+        f"{counted(len(findings.trials), 'trial')}{counts and f' ({counts})'}. Shapes tested: "
+        f"{', '.join(parts)}.{inferred}"
+    )
+
+
+def undone(findings: Findings) -> list[str]:
+    left = findings.history.undone
+    return ["The sweep did not finish. Run the same command to resume it."] if left is None else list(left)
+
+
+def artefacts(findings: Findings) -> list[str]:
+    """Files of the run folder that hold what was tested, by relative path."""
+    found = {t.converted: None for t in findings.safe.targets if t.converted and t.profiles}
+    engines = [findings.by_id[trial].attempt.engine for trial in sorted(findings.recommended)]
+    return [*found, *filter(None, engines)]

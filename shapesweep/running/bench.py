@@ -1,0 +1,178 @@
+"""Carries out one attempt at a trial: convert, parse, build, load, probe, release."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shapesweep.analysis import causes
+from shapesweep.backends.protocol import BuildOptions, Built, Task
+from shapesweep.models.data import SAMPLE, Recipe
+from shapesweep.models.info import ModelInfo
+from shapesweep.records.sweeps import Lane, Plan
+from shapesweep.records.trials import Attempt, Failure
+from shapesweep.running.host import Host, cores
+from shapesweep.running.probing import Order, Prober, Probing
+from shapesweep.running.references import References
+from shapesweep.running.workers import Failed, Worker
+from shapesweep.shapes import text
+from shapesweep.shapes.space import Space
+
+_CALIBRATION_SHAPES = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that an attempt needs besides its order. It can be pickled and sent to another machine."""
+
+    plan: Plan
+    model: Path
+    reference: ModelInfo
+    recipe: Recipe
+    options: BuildOptions = field(default_factory=BuildOptions)
+    probing: Probing = field(default_factory=Probing)
+    reference_on_gpu: bool = False
+    keep_engines: bool = False
+
+
+class Bench:
+    """Writes logs, converted models and kept engines under `folder`. Safe to use from many threads."""
+
+    def __init__(self, host: Host, references: References, setup: Setup, folder: Path) -> None:
+        self._host, self._references, self._setup, self._folder = host, references, setup, folder
+        plan = setup.plan
+        self.spaces: Mapping[str, Space] = {
+            lane.backend: Space(
+                plan.signature, plan.envelope, [plan.model_rule, plan.builder_rules.get(lane.backend)]
+            )
+            for lane in plan.lanes
+        }
+        self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._unconvertible: dict[str, Failure] = {}
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+
+    def parses(self, lane: Lane) -> bool:
+        """Whether the lane's model converts and parses, which no profile affects."""
+        try:
+            model = self._model(lane)
+            with self._host.slot() as device, self._start(lane, None, device, cached=False) as worker:
+                worker.call("parse", model, timeout=self._host.timeout)
+        except Failed:
+            return False
+        return True
+
+    def attempt(self, order: Order) -> Attempt:
+        """A lack of memory may be the neighbours' doing, so it is recorded only if it repeats alone."""
+        attempt = self._attempt(order, alone=False)
+        starved = any(causes.diagnose(each).cause == "out_of_memory" for each in attempt.failures)
+        return self._attempt(order, alone=True) if starved and self._host.jobs > 1 else attempt
+
+    def _attempt(self, order: Order, alone: bool) -> Attempt:
+        lane = order.lane
+        log = self._folder / "logs" / f"{order.trial}.log"
+        engine = self._host.scratch / f"{order.trial}.engine"
+        attempt = Attempt(
+            order.trial, lane.backend, lane.precision, order.profile, gpu=lane.gpu, host=socket.gethostname(),
+            thorough=order.thorough, cached=order.cached,
+        )  # fmt: skip
+        shapes = text.profile_texts(self._setup.plan.signature, order.profile)
+        with log.open("a", encoding="utf-8") as file:
+            print(
+                f"# {lane.backend} {lane.version} {lane.precision}", *map(" ".join, shapes.items()), file=file
+            )
+        try:
+            model = self._model(lane, log)
+            with self._host.slot(alone) as device:
+                begun = time.perf_counter()
+                attempt = self._stages(attempt, order, model, engine, log, device)
+                return replace(attempt, total_s=time.perf_counter() - begun)
+        except Failed as failed:
+            return replace(attempt, failure=failed.failure)
+        finally:
+            engine.unlink(missing_ok=True)
+
+    def _stages(
+        self, attempt: Attempt, order: Order, model: Path, engine: Path, log: Path, device: str | None
+    ) -> Attempt:
+        lane, timeout = order.lane, self._host.timeout
+
+        def start() -> Worker:
+            return self._start(lane, log, device, order.cached)
+
+        prober = Prober(
+            self._host, self._references, self._setup, self.spaces[lane.backend], order, start, engine, device
+        )
+        try:
+            prober.worker = worker = start()
+            worker.call("parse", model, timeout=timeout)
+            prober.prefetch()
+            begun = time.perf_counter()
+            try:
+                built: Built = worker.call(
+                    "build", self._setup.plan.signature.ranges(order.profile), engine, timeout=timeout
+                )
+            finally:
+                attempt = replace(attempt, build_s=time.perf_counter() - begun)
+            size = engine.stat().st_size if built.standalone else None
+            attempt = replace(attempt, warnings=built.warnings[:20], mode=built.mode, engine_bytes=size)
+            prober.run()
+            if self._setup.keep_engines and built.standalone and order.thorough:
+                attempt = replace(attempt, engine=self._keep(engine))
+        except Failed as failed:
+            attempt = replace(attempt, failure=failed.failure)
+        finally:
+            prober.close()
+        return replace(attempt, probes=tuple(prober.probes), device_bytes=prober.device_bytes)
+
+    def _keep(self, engine: Path) -> str:
+        (self._folder / "engines").mkdir(exist_ok=True)
+        shutil.move(engine, self._folder / "engines" / engine.name)
+        return f"engines/{engine.name}"
+
+    def _start(self, lane: Lane, log: Path | None, device: str | None, cached: bool) -> Worker:
+        cache = self._host.scratch / f"cache-{lane.backend}-{lane.precision}" if cached else None
+        if cache:
+            cache.mkdir(exist_ok=True)
+        task = Task(lane.precision, self._setup.options, max(cores() // self._host.jobs, 1), cache)
+        return self._host.compiler(lane.backend, task, log, device)
+
+    def _model(self, lane: Lane, log: Path | None = None) -> Path:
+        """The model at the lane's precision, converted on first use."""
+        if not lane.converted:
+            return self._setup.model
+        target = self._folder / lane.converted
+        with self._locks[lane.converted]:
+            if lane.converted in self._unconvertible:
+                raise Failed(self._unconvertible[lane.converted], fatal=True)
+            if not target.exists():
+                self._convert(lane, target, log)
+        return target
+
+    def _convert(self, lane: Lane, target: Path, log: Path | None) -> None:
+        recipe, signature = self._setup.recipe, self._setup.plan.signature
+        small = sorted(self.spaces[lane.backend].sample(most=8 * _CALIBRATION_SHAPES).tolist(), key=sum)
+        sizes = [signature.sizes(point) for point in small[:_CALIBRATION_SHAPES]]
+        calibration = [(each, case) for each in sizes for case in recipe.cases]
+        for index, sample in enumerate(recipe.samples if sizes else ()):
+            calibration.append(({**sizes[0], **signature.read(sample.shapes)}, f"{SAMPLE}{index}"))
+        # Written aside, since weights may make it two files that must appear together.
+        partial = self._host.scratch / f"converting-{target.parent.name}"
+        partial.mkdir(exist_ok=True)
+        try:
+            with self._host.files(log) as worker:
+                arguments = (self._setup.model, partial / target.name, lane.precision, recipe, calibration)
+                worker.call("convert", *arguments, timeout=self._host.patience)
+        except Failed as failed:
+            failure = replace(failed.failure, stage="convert")
+            if failure.how == "refused":
+                self._unconvertible[lane.converted] = failure
+            raise Failed(failure, fatal=True) from None
+        os.makedirs(target.parent.parent, exist_ok=True)
+        shutil.move(partial, target.parent)

@@ -1,0 +1,164 @@
+"""The one cached question, "do these profiles work?", for one precision on one backend."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import Any, Protocol
+
+from shapesweep.analysis import ranges, verdicts
+from shapesweep.analysis.verdicts import Trial
+from shapesweep.planning import search
+from shapesweep.records.journal import Journal
+from shapesweep.records.sweeps import Lane
+from shapesweep.records.trials import Attempt
+from shapesweep.running.probing import Case, Order
+from shapesweep.shapes import codec
+from shapesweep.shapes.profiles import Profile
+from shapesweep.shapes.space import Space
+
+_CONFIRMATION_ROUNDS = 6
+
+
+def key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(codec.encode(parts), sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Attempter(Protocol):
+    """Makes attempts, here or elsewhere."""
+
+    def parses(self, lane: Lane) -> bool: ...
+
+    def attempt(self, order: Order) -> Attempt: ...
+
+
+class Spent(Exception):
+    """--max-builds is reached."""
+
+
+class Evaluator:
+    """`salt` covers all but the profile that could change an outcome. `progress` hears (planned, finished)."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        space: Space,
+        salt: str,
+        journal: Journal,
+        bench: Attempter,
+        threads: Executor,
+        most: int,
+        cached: bool = False,
+        progress: Callable[[int, int], None] = lambda planned, finished: None,
+        exactly: Mapping[Profile, tuple[Case, ...]] | None = None,
+    ) -> None:
+        self.lane, self.space = lane, space
+        self.trials: dict[Profile, Trial] = {}
+        self.left_out = 0
+        self._salt, self._journal, self._bench, self._threads = salt, journal, bench, threads
+        self._most, self._cached, self._progress, self._exactly = most, cached, progress, exactly or {}
+        self._wrong: set[tuple[int, ...]] = set()
+        self._lock = threading.Lock()
+
+    def begin(self, profiles: Sequence[Profile], thorough: int) -> bool:
+        """Tries the planned profiles, the first few thoroughly. False if the model does not even parse."""
+        first = self._journal.attempts.get(self._id(profiles[0]))
+        if any(_unparsed(each) for each in first) if first else not self._bench.parses(self.lane):
+            self._run(profiles[:1], thorough)
+            if all(map(_unparsed, self._journal.attempts[self._id(profiles[0])])):
+                return False
+        self._run(profiles, thorough)
+        return True
+
+    def evaluate(self, profiles: Sequence[Profile]) -> list[bool]:
+        self._run(profiles, 0)
+        return [self._usable(self.trials[profile]) for profile in profiles]
+
+    def working(self) -> list[Profile]:
+        return sorted(profile for profile, trial in self.trials.items() if self._usable(trial))
+
+    def remaining(self) -> int:
+        return self._most - len(self.trials)
+
+    def conclude(self, searching: bool) -> None:
+        """Searches, and confirms what would be recommended; again, if a confirmation fails."""
+        spent = False
+        for _ in range(_CONFIRMATION_ROUNDS):
+            try:
+                if searching and not spent:
+                    search.cover(self.space, self)
+            except Spent:
+                spent = True
+            if not self._confirm():
+                break
+        if spent:
+            raise Spent
+
+    def _confirm(self) -> bool:
+        """Builds the best profiles again, with no shared cache, and probes them densely. False if none needed it."""
+        if self.lane.cannot_run:
+            return False
+        best = ranges.choose(
+            [self.trials[profile] for profile in self.working()], self.space, self._journal.plan
+        )
+        due = [trial.profile for trial in best if not trial.thorough or ranges.unproven(trial, self._wrong)]
+        self._progress(len(due), 0)
+        list(self._threads.map(lambda profile: self._settle(profile, thorough=True, again=True), due))
+        return bool(due)
+
+    def _usable(self, trial: Trial) -> bool:
+        return ranges.usable(trial, self._journal.plan)
+
+    def _id(self, profile: Profile) -> str:
+        return key(self._salt, profile, self._exactly.get(profile))
+
+    def _run(self, profiles: Sequence[Profile], thorough: int) -> None:
+        new = [profile for profile in dict.fromkeys(profiles) if profile not in self.trials]
+        allowed, careful = new[: self.remaining()], set(profiles[:thorough])
+        self._progress(len(allowed), 0)
+        list(self._threads.map(lambda profile: self._settle(profile, profile in careful), allowed))
+        if len(allowed) < len(new):
+            self.left_out = len(new) - len(allowed)
+            raise Spent
+
+    def _settle(self, profile: Profile, thorough: bool, again: bool = False) -> None:
+        attempts = self._journal.attempts[self._id(profile)]
+        if attempts and not again:
+            self._journal.reuse(self._id(profile))
+        else:
+            self._attempt(profile, thorough, cached=self._cached and not thorough)
+        trial = self._judge(profile)
+        # A crash or a time-out may be chance, and any failure may be the shared cache's doing.
+        doubted = trial.status in ("crashed", "timeout") or (
+            trial.failed and attempts[0].cached and attempts[0].engine_bytes
+        )
+        if doubted and len(attempts) == 1:
+            self._attempt(profile, thorough, cached=False, repeat=attempts[0])
+            self._judge(profile)
+        self._progress(0, 1)
+
+    def _attempt(self, profile: Profile, thorough: bool, cached: bool, repeat: Attempt | None = None) -> None:
+        exactly = self._exactly.get(profile)
+        if repeat and repeat.probes and not repeat.failure:
+            gate = self.trials[profile].gate
+            exactly = tuple(
+                (p.point, p.case) for p in repeat.probes if gate.probe_status(p) in verdicts.FAILING
+            )[:8]
+        with self._lock:
+            suspects = tuple(sorted(self._wrong))
+        order = Order(self._id(profile), self.lane, profile, thorough, cached, suspects, exactly)
+        self._journal.add(self._bench.attempt(order))
+
+    def _judge(self, profile: Profile) -> Trial:
+        trial = verdicts.judge(self._journal.attempts[self._id(profile)], self._journal.plan)
+        with self._lock:
+            self.trials[profile] = trial
+            self._wrong.update(ranges.suspects([trial]))
+        return trial
+
+
+def _unparsed(attempt: Attempt) -> bool:
+    return attempt.failure is not None and attempt.failure.stage in ("start", "convert", "parse")

@@ -1,0 +1,239 @@
+"""From a subject and options to the plan of a sweep."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from shapesweep.backends.protocol import Task
+from shapesweep.errors import MachineError
+from shapesweep.options import Options
+from shapesweep.options.textfiles import read_traffic
+from shapesweep.records.journal import Journal
+from shapesweep.records.sweeps import Plan
+from shapesweep.running import lanes, survey
+from shapesweep.running.evaluator import key
+from shapesweep.running.host import Host
+from shapesweep.running.references import References
+from shapesweep.running.subject import Subject
+from shapesweep.shapes import codec, text
+from shapesweep.shapes.profiles import Box
+from shapesweep.shapes.request import Request
+from shapesweep.shapes.rules import Envelope, Rule
+from shapesweep.shapes.space import Space
+
+T = TypeVar("T")
+
+# Raise it when a change to the input data, the metrics or the rules makes journalled results stale.
+METHOD = 1
+
+
+def environment() -> dict[str, str]:
+    found = {"python": platform.python_version(), "platform": f"{platform.system()} {platform.machine()}"}
+    for package in ("shapesweep", "numpy", "onnx", "onnxruntime", "onnxruntime-gpu"):
+        try:
+            found[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+@dataclass(frozen=True)
+class _BuilderSurvey:
+    rule: Rule | None
+
+
+class Planner:
+    """What is costly to find out is kept in the journal, where there is one."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        options: Options,
+        host: Host,
+        references: References,
+        journal: Journal | None,
+        notes: list[str],
+    ) -> None:
+        self._subject, self._options, self._host, self._references = subject, options, host, references
+        self._journal, self.notes = journal, notes
+        self._environment = environment()
+        reference = [version for name, version in self._environment.items() if name.startswith("onnxruntime")]
+        self.data_key = key(METHOD, subject.data_key, options.reference, reference)
+        self._budget = min(options.rule_budget, (options.time_budget or float("inf")) / 3)
+        self.request: Request = subject.request
+
+    def _remembered(self, cls: type[T], name: str, find: Callable[[], T], keep: Callable[[T], bool]) -> T:
+        if self._journal and name in self._journal.facts:
+            return codec.decode(cls, self._journal.facts[name])
+        found = find()
+        if self._journal and keep(found):
+            self._journal.remember(name, codec.encode(found))
+        return found
+
+    def _settled(self, rule: Rule | None) -> bool:
+        """A rule that --time-budget cut short is learned again by a run that has more time."""
+        return rule is None or rule.confirmed or self._budget == self._options.rule_budget
+
+    def survey_model(self) -> survey.ModelSurvey:
+        asked, options = self._subject.request, self._options
+        name = key(
+            "model",
+            self.data_key,
+            asked.signature,
+            asked.envelope(),
+            asked.mins,
+            asked.opts,
+            asked.maxes,
+            options.rule_budget,
+        )
+        found = self._remembered(
+            survey.ModelSurvey,
+            name,
+            lambda: survey.of_model(self._references, asked, self._budget, options.seed),
+            lambda each: self._settled(each.rule) and not each.obstacle,
+        )
+        self.request = replace(
+            asked, signature=replace(found.signature, placeholders=asked.signature.placeholders)
+        )
+        self.notes += found.notes
+        if found.obstacle:
+            self.notes.append(
+                f"The reference cannot load the model, so only builds were swept. It says: {found.obstacle}"
+            )
+        return found
+
+    def _survey_builder(self, backend: lanes.Available, space: Space) -> Rule | None:
+        options, can = self._options, backend.capabilities
+        known = survey.joined_names(space.signature) if can.joins_names else ()
+        for name, axes in (space.signature.placeholders or {}).items() if known else ():
+            self.notes.append(
+                f"{text.joined(axes)} are independent, but all are named '{name}', so TensorRT forces them to be "
+                "equal. --rewrite separate-axes gives each a name of its own."
+            )
+        if not can.has_limits or options.grid == "exact":
+            return Rule(space.envelope, known, confirmed=False) if known else None
+        model = self._subject.model
+        task = Task(model.held or "fp32", options.build)
+        name = key(
+            "builder",
+            METHOD,
+            self._subject.digest,
+            backend.name,
+            can.version,
+            options.build,
+            space.signature,
+            space.envelope,
+            space.rules,
+            options.rule_budget,
+        )
+        return self._remembered(
+            _BuilderSurvey,
+            name,
+            lambda: _BuilderSurvey(
+                survey.of_builder(
+                    self._host, backend.name, task, model.path, space, known, self._budget, options.seed
+                )
+            ),
+            lambda each: each.rule is not None and self._settled(each.rule),
+        ).rule
+
+    def envelope(self, rules: Sequence[Rule | None]) -> Envelope:
+        """With each minimum that the user left out raised to the smallest size that is accepted."""
+        asked = self.request
+        envelope, signature = asked.envelope(), asked.signature
+        if not asked.assumed:
+            return envelope
+        space = Space(signature, envelope, rules)
+        indices = [signature.axes.index(axis) for axis in asked.assumed]
+        low = list(envelope.box.min)
+        if boxes := space.boxes():
+            widest = max(map(space.count, boxes))
+            best = min(
+                (b for b in boxes if space.count(b) >= 0.8 * widest),
+                key=lambda b: max(b.min[i] for i in indices),
+            )
+            for index, axis in zip(indices, asked.assumed, strict=True):
+                low[index] = min([best.min[index], *(each[axis] for each in asked.opts if axis in each)])
+        sizes = " ".join(f"{signature.axes[index]}={low[index]}" for index in indices)
+        why = "the smallest that the model accepts" if boxes and any(rules) else "for want of anything better"
+        self.notes.insert(0, f"Assumed a minimum of {sizes}, {why}. Set it with --min.")
+        return replace(envelope, box=Box(tuple(low), envelope.box.max))
+
+    def plan(self, backends: Sequence[lanes.Available]) -> Plan:
+        subject, options = self._subject, self._options
+        model = self.survey_model()
+        signature = self.request.signature
+        space = Space(signature, self.request.envelope(), [model.rule])
+        builder_rules = {each.name: rule for each in backends if (rule := self._survey_builder(each, space))}
+        envelope = self.envelope([model.rule] if model.rule else list(builder_rules.values()))
+        calibrated = bool({"int8", "fp8"} & set(options.precision)) and not subject.model.held
+        if calibrated and not subject.recipe.samples:
+            self.notes.append(
+                "int8 and fp8 are calibrated on synthetic data, so real inputs may fare worse. Give --inputs."
+            )
+        versions = [self._environment.get(name) for name in ("onnx", "onnxruntime", "onnxruntime-gpu")]
+        conversion = key(
+            METHOD, subject.digest, versions, (subject.data_key, envelope) if calibrated else None
+        )
+        planned = [
+            lane
+            for each in backends
+            for lane in lanes.plan(
+                each,
+                options.precision,
+                subject.model.held,
+                self._cannot_run(each, model.obstacle),
+                conversion,
+                self.notes,
+            )
+        ]
+        if not planned:
+            raise MachineError(" ".join(note for note in self.notes if "was not swept" in note))
+        repeatable = options.repeatable()
+        plan = Plan(
+            id="",
+            model=str(options.model),
+            digest=subject.digest,
+            signature=signature,
+            envelope=envelope,
+            lanes=tuple(planned),
+            model_rule=model.rule,
+            builder_rules=builder_rules,
+            tolerances=options.tolerances,
+            options=repeatable,
+            environment=self._environment,
+            outputs=tuple(each.name for each in subject.model.outputs),
+            nodes=subject.model.nodes,
+            notes=tuple(self.notes),
+            traffic=read_traffic(options.traffic, signature) if options.traffic else (),
+        )
+        budgets = ("max_builds", "time_budget")
+        identity: dict[str, Any] = {name: value for name, value in repeatable.items() if name not in budgets}
+        return replace(
+            plan,
+            id=key(
+                subject.digest,
+                self.data_key,
+                planned,
+                identity,
+                envelope,
+                model.rule,
+                builder_rules,
+                plan.traffic,
+            ),
+        )
+
+    def _cannot_run(self, backend: lanes.Available, no_reference: str) -> str:
+        options, can = self._options, backend.capabilities
+        if options.build_only:
+            return "--build-only was given"
+        if no_reference:
+            return "the reference cannot load the model"
+        name = key("runs", backend.name, can.version, can.gpu, can.driver, can.cannot_run, options.build)
+        return self._remembered(
+            str, name, lambda: lanes.obstacle(self._host, backend, options.build), lambda words: not words
+        )

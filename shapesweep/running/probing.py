@@ -1,0 +1,188 @@
+"""Runs one built engine at its shapes, going on in a new process whenever one is lost."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shapesweep.analysis.verdicts import FAILING, Gate
+from shapesweep.models.data import SAMPLE
+from shapesweep.planning import probes
+from shapesweep.records.sweeps import Lane
+from shapesweep.records.trials import Probe
+from shapesweep.running.host import Host
+from shapesweep.running.references import References
+from shapesweep.running.workers import Failed, Worker
+from shapesweep.shapes.profiles import Point, Profile
+from shapesweep.shapes.space import Space
+
+if TYPE_CHECKING:
+    from shapesweep.running.bench import Setup
+
+_AHEAD = 6
+_SUSPECTS = 8  # Shapes that failed elsewhere, tried in an ordinary attempt. A thorough one tries them all.
+_LEAST_EXTRA = 8
+
+Case = tuple[Point, str]
+
+
+@dataclass(frozen=True)
+class Probing:
+    """`count` fixes the number of shapes an engine gets. `seconds` bounds each kind of extra probing."""
+
+    count: int | None = None
+    seconds: float = 15.0
+    latency: bool = False
+
+
+@dataclass(frozen=True)
+class Order:
+    """One attempt to make. `suspects` failed on other engines; `exactly` replaces the choice of probes."""
+
+    trial: str
+    lane: Lane
+    profile: Profile
+    thorough: bool = False
+    cached: bool = False
+    suspects: tuple[Point, ...] = ()
+    exactly: tuple[Case, ...] | None = None
+
+
+class Prober:
+    """Takes over the `worker` that built the engine. `probes` holds what was measured, whatever happens."""
+
+    def __init__(
+        self,
+        host: Host,
+        references: References,
+        setup: Setup,
+        space: Space,
+        order: Order,
+        start: Callable[[], Worker],
+        engine: Path,
+        device: str | None,
+    ) -> None:
+        self.worker: Worker | None = None
+        self.probes: list[Probe] = []
+        self.device_bytes: int | None = None
+        self._host, self._references, self._setup, self._space = host, references, setup, space
+        self._order, self._start, self._engine, self._gpu = order, start, engine, host.gpus[device]
+        self._gate = Gate(setup.plan.tolerances, order.lane.judged_as)
+        self._passed: dict[Point, bool] = {}
+        self._done: set[Case] = set()
+        self._loaded = False
+        self._planned = [] if order.lane.cannot_run else self._plan()
+
+    def _plan(self) -> list[Case]:
+        setup, order, box = self._setup, self._order, self._order.profile.box
+        if order.exactly:
+            return list(order.exactly)
+        points = probes.standard(self._space, order.profile, setup.recipe.seed)
+        if count := setup.probing.count:
+            more = itertools.islice(probes.dense(self._space, box, setup.recipe.seed), 2 * count)
+            points = list(dict.fromkeys([*points, *(more if len(points) < count else ())]))[:count]
+        held = [point for point in order.suspects if box.holds(point)]
+        spread = order.suspects[:: len(order.suspects) // (4 * _SUSPECTS) + 1]
+        near = [] if count else probes.into(self._space, box, spread)
+        points += [*held, *near] if order.thorough else [*held, *near][: 0 if count else _SUSPECTS]
+        points += [
+            row[:-1] for row in setup.plan.traffic if box.holds(row[:-1]) and self._space.accepts(row[:-1])
+        ]
+        cases = list(self._cases(dict.fromkeys(points)))
+        signature = setup.plan.signature
+        for index, sample in enumerate(setup.recipe.samples):
+            own = signature.read(sample.shapes)
+            point = signature.point({**signature.sizes(order.profile.opt), **own})
+            if box.holds(point) and own.items() <= signature.sizes(point).items():
+                cases.append((point, f"{SAMPLE}{index}"))
+        return cases
+
+    def _cases(self, points: Iterable[Point]) -> Iterator[Case]:
+        return ((point, case) for point in points for case in self._setup.recipe.cases)
+
+    def prefetch(self) -> None:
+        """Lets the reference work while the engine builds."""
+        for point, case in self._planned[: 2 * _AHEAD]:
+            self._references.prefetch(self._setup.plan.signature.sizes(point), case)
+
+    def run(self) -> None:
+        """Raises Failed if the engine cannot be loaded or released."""
+        order, probing = self._order, self._setup.probing
+        if not order.lane.cannot_run:
+            self._ready()
+            for case in self._ahead(self._planned):
+                self._probe(*case, timed=probing.latency)
+            if not order.exactly and not probing.count:
+                if order.thorough and all(self._passed.values()):
+                    points = probes.dense(self._space, order.profile.box, self._setup.recipe.seed)
+                    self._explore(self._ahead(self._cases(points)), until_wrong=True)
+                self._explore(self._cases(probes.tracing(self._space, order.profile.box, self._passed)))
+        if self.worker:
+            self.worker.call("release", timeout=self._host.timeout)
+
+    def _explore(self, cases: Iterable[Case], until_wrong: bool = False) -> None:
+        deadline = time.monotonic() + self._setup.probing.seconds
+        for count, (point, case) in enumerate(cases):
+            hung = any(each.failure and each.failure.how == "timeout" for each in self.probes[-_AHEAD:])
+            if time.monotonic() > deadline and (count >= _LEAST_EXTRA or hung):
+                break
+            self._probe(point, case)
+            if until_wrong and self._passed.get(point) is False:
+                break
+
+    def _ahead(self, cases: Iterable[Case]) -> Iterator[Case]:
+        waiting: deque[Case] = deque()
+        for point, case in cases:
+            self._references.prefetch(self._setup.plan.signature.sizes(point), case)
+            waiting.append((point, case))
+            if len(waiting) > _AHEAD:
+                yield waiting.popleft()
+        yield from waiting
+
+    def _ready(self) -> Worker:
+        if self.worker is None:
+            self.worker, self._loaded = self._start(), False
+        if not self._loaded:
+            with self._gpu.take():
+                self.device_bytes = self.worker.call("load", self._engine, timeout=self._host.timeout)
+            self._loaded = True
+        return self.worker
+
+    def _probe(self, point: Point, case: str, timed: bool = False) -> None:
+        if (point, case) in self._done:
+            return
+        self._done.add((point, case))
+        with self._references.use(self._setup.plan.signature.sizes(point), case) as answer:
+            probe = Probe(point, case, invalid=answer.invalid, skipped=answer.skipped)
+            if answer.value is not None:
+                probe = self._measured(probe, answer.value, timed)
+        self.probes.append(probe)
+        if answer.value is not None:
+            self._passed[point] = (
+                self._passed.get(point, True) and self._gate.probe_status(probe) not in FAILING
+            )
+
+    def _measured(self, probe: Probe, reference: Path, timed: bool) -> Probe:
+        worker, timeout = self._ready(), self._host.timeout
+        try:
+            with self._gpu.take():
+                probe = replace(probe, measurements=worker.call("probe", reference, timeout=timeout))
+            if timed:
+                with self._gpu.take(alone=True):
+                    median, p95 = worker.call("time", reference, timeout=timeout)
+                probe = replace(probe, latency_ms=median, latency_p95_ms=p95)
+        except Failed as failed:
+            if failed.fatal:
+                self.close()
+            return replace(probe, failure=failed.failure)
+        return probe
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None

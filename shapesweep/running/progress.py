@@ -1,0 +1,29 @@
+"""The progress bar on stderr. Its total grows as the search plans more."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+from tqdm import tqdm
+
+
+class Progress:
+    def __init__(self, shown: bool, unit: str = "trial") -> None:
+        # A log file has no use for ten redraws a second.
+        interval = 0.1 if sys.stderr.isatty() else 5
+        self._bar = tqdm(
+            total=0, desc="starting", unit=unit, disable=not shown, mininterval=interval, miniters=1
+        )
+        self._lock = threading.Lock()
+
+    def say(self, activity: str) -> None:
+        self._bar.set_description_str(activity)
+
+    def count(self, planned: int, finished: int) -> None:
+        with self._lock:
+            self._bar.total += planned
+            self._bar.update(finished)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -1,0 +1,159 @@
+"""Reference runs for a whole sweep: isolated, computed once a shape, and kept under a disk cap."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shapesweep.analysis import causes
+from shapesweep.models.data import Recipe
+from shapesweep.models.info import ModelInfo
+from shapesweep.running.host import Host, cores
+from shapesweep.running.workers import Failed, Worker
+
+_MOST_WORKERS = 8
+_DISK_CAP = 8 * 2**30
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A `value`; or why the model rejects the shape (`invalid`); or why it could not be run (`skipped`)."""
+
+    value: Any = None
+    invalid: str = ""
+    skipped: str = ""
+
+
+@dataclass
+class _Entry:
+    folder: Path
+    answer: Future[Answer]
+    users: int = 0
+
+
+class References:
+    def __init__(self, host: Host, model: ModelInfo, recipe: Recipe, cuda: bool = False) -> None:
+        free = psutil.virtual_memory().available
+        weights = sum(file.stat().st_size for file in model.files)
+        count = 1 if cuda else max(min(cores(), _MOST_WORKERS, free // (6 * weights + 2**32)), 1)
+        self._host = host
+        self._arguments = (model, recipe, cuda, max(cores() // count, 1), free // (2 * count))
+        self._threads = ThreadPoolExecutor(count)
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._entries: dict[tuple[Any, ...], _Entry] = {}
+        self._numbers = itertools.count()
+        self._cap = min(_DISK_CAP, shutil.disk_usage(host.scratch).free // 4)
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def obstacle(self) -> str:
+        """Why the reference cannot load the model, or nothing if it can."""
+        for last in (False, True):
+            try:
+                self._idle.put(self._host.reference(*self._arguments))
+                break
+            except Failed as failed:
+                if last or failed.failure.how == "refused":
+                    return causes.tidy(failed.failure.messages[0])
+        return ""
+
+    def accepts(self, shapes: Sequence[Sizes]) -> list[Answer]:
+        """The value of each answer lists the outputs that contradict their declared shape."""
+        return list(self._threads.map(lambda sizes: self._ask("accepts", sizes), shapes))
+
+    def _ask(self, method: str, *arguments: Any) -> Answer:
+        """A death or a lack of memory may be the last shape's doing, so it must repeat in a new process."""
+        worker = None
+        for last in (False, True):
+            try:
+                worker = self._worker(fresh=last)
+                answer = Answer(
+                    worker.call(method, *arguments, timeout=self._host.patience, stage="reference")
+                )
+                break
+            except Failed as failed:
+                found = causes.diagnose(failed.failure)
+                if found.cause == "out_of_memory":
+                    answer = Answer(skipped="too large for the reference to run in this machine's memory")
+                elif failed.failure.how == "timeout" or failed.failure.stage == "start":
+                    answer = Answer(skipped=f"the reference gave no answer: {found.message}")
+                else:
+                    answer = Answer(invalid=found.message)
+                if not failed.fatal and found.cause != "out_of_memory":
+                    break
+                if worker:
+                    worker.close()
+                worker = None
+                if failed.failure.how == "timeout":
+                    break
+        if worker:
+            self._idle.put(worker)
+        return answer
+
+    def _worker(self, fresh: bool) -> Worker:
+        try:
+            if not fresh:
+                return self._idle.get_nowait()
+        except queue.Empty:
+            pass
+        return self._host.reference(*self._arguments)
+
+    def prefetch(self, sizes: Sizes, case: str) -> None:
+        with self._lock:
+            self._entry(sizes, case)
+
+    @contextmanager
+    def use(self, sizes: Sizes, case: str) -> Iterator[Answer]:
+        """The answer's value is the stored run's folder, which stays until the block ends."""
+        with self._lock:
+            entry = self._entry(sizes, case)
+            entry.users += 1
+        try:
+            answer = entry.answer.result()
+            yield answer if answer.value is None else Answer(entry.folder)
+        finally:
+            with self._lock:
+                entry.users -= 1
+                self._evict()
+
+    def _entry(self, sizes: Sizes, case: str) -> _Entry:
+        key = (*sizes.items(), case)
+        if (entry := self._entries.pop(key, None)) is None:
+            folder = self._host.scratch / "references" / str(next(self._numbers))
+            entry = _Entry(folder, self._threads.submit(self._produce, sizes, case, folder))
+        self._entries[key] = entry  # Last, as the most recently used.
+        return entry
+
+    def _produce(self, sizes: Sizes, case: str, folder: Path) -> Answer:
+        answer = self._ask("produce", sizes, case, folder)
+        with self._lock:
+            self._bytes += answer.value or 0
+        return answer
+
+    def _evict(self) -> None:
+        for key, entry in list(self._entries.items()) if self._bytes > self._cap else ():
+            if (
+                self._bytes > self._cap
+                and not entry.users
+                and entry.answer.done()
+                and not entry.answer.exception()
+            ):
+                self._bytes -= self._entries.pop(key).answer.result().value or 0
+                shutil.rmtree(entry.folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()

@@ -1,0 +1,161 @@
+"""The reference in a worker: ONNX Runtime on the original model, with graph optimisation off."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from shapesweep.analysis import metrics
+from shapesweep.analysis.matching import Choice, Expected
+from shapesweep.backends import ort
+from shapesweep.backends.protocol import Refusal
+from shapesweep.models import inference, skeleton
+from shapesweep.models.data import Recipe
+from shapesweep.models.info import ModelInfo
+from shapesweep.models.selections import Selection
+from shapesweep.running.services import stored
+from shapesweep.shapes.text import shape_text
+
+_RANDOM = {
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+    "Dropout",
+}
+_SLOW = 0.02  # Seconds. Below this, running the model is as cheap as inferring its shapes.
+_AGREEMENTS = 4
+
+Sizes = Mapping[str, int]
+Arrays = dict[str, np.ndarray]
+
+
+class Reference:
+    def __init__(self, model: ModelInfo, recipe: Recipe, cuda: bool, threads: int, memory: int) -> None:
+        self._model, self._recipe, self._memory = model, recipe, memory
+        self._names = [each.name for each in model.outputs]
+        inner = {name for each in model.selections for name in (each.scores, each.chosen) if name}
+        inner -= {*self._names, *(each.name for each in model.signature.inputs)}
+        self._session = ort.Session(
+            model.path, cuda=cuda, threads=threads, memory=memory, expose=sorted(inner)
+        )
+        self._skeleton = skeleton.load(model.path)
+        self._agreements = 0 if inference.applies(self._skeleton) else -math.inf
+        self._last_run = 0.0
+        self._checked_repeats = False
+
+    def accepts(self, sizes: Sizes) -> list[str]:
+        """Refuses unless it runs with every setting of its flags. Returns the declarations that it breaks."""
+        shapes = {each.name: each.shape(sizes) for each in self._recipe.signature.inputs}
+        inferred = (
+            self._agreements >= 0 and self._last_run > _SLOW and inference.accepts(self._skeleton, shapes)
+        )
+        # Inference does not look for a batch that folds away, so it only speaks for a batch of one.
+        if inferred and self._agreements >= _AGREEMENTS and self._batch(sizes) == 1:
+            return []
+        try:
+            runs = [self._run(sizes, self._feeds(sizes, case, quick=True)) for case in self._recipe.cases]
+        except Refusal:
+            self._agreements -= math.inf if inferred else 0
+            raise
+        self._agreements += inferred
+        return [words for outputs in runs for words in self._contradictions(sizes, outputs)]
+
+    def produce(self, sizes: Sizes, case: str, folder: Path) -> int:
+        """Stores the inputs and all that is needed to judge the outputs. Returns the bytes taken."""
+        feeds = self._feeds(sizes, case)
+        results = self._run(sizes, feeds)
+        outputs = {name: results[name] for name in self._names if isinstance(results[name], np.ndarray)}
+        blind = {name: words for name, array in outputs.items() if (words := metrics.blindness(array))}
+        if not self._checked_repeats or _RANDOM & self._model.operators.keys():
+            again, self._checked_repeats = self._session.run(feeds), True
+            blind |= {
+                n: "not repeatable"
+                for n, a in outputs.items()
+                if metrics.measure(n, again[n], a).error > 1e-4
+            }
+        choices = [_choice(each, {**feeds, **results}) for each in self._model.selections]
+        typical = self._typical(sizes, case, outputs, blind)
+        return stored.write(folder, feeds, Expected(outputs, self._batch(sizes), choices, typical, blind))
+
+    def _batch(self, sizes: Sizes) -> int:
+        signature = self._recipe.signature
+        if signature.batch is not None:
+            return sizes[signature.axes[signature.batch]]
+        return next((each.shape(sizes)[0] for each in signature.inputs if len(each.dims) > 1), 1)
+
+    def _feeds(self, sizes: Sizes, case: str, draw: int = 0, quick: bool = False) -> Arrays:
+        needed = sum(8 * math.prod(each.shape(sizes)) for each in self._recipe.signature.inputs)
+        if needed > self._memory:
+            raise Refusal(f"Out of memory: making the inputs alone takes {needed / 2**30:.1f} GiB.")
+        return self._recipe.feeds(sizes, case, draw, quick)
+
+    def _run(self, sizes: Sizes, feeds: Arrays) -> Arrays:
+        start = time.perf_counter()
+        results = self._session.run(feeds)
+        self._last_run = max(time.perf_counter() - start, self._last_run / 2)
+        signature = self._recipe.signature
+        batch = None if signature.batch is None else signature.axes[signature.batch]
+        for each in self._model.outputs:
+            shape = getattr(results[each.name], "shape", ())
+            chosen = any(each.name in selection.followers for selection in self._model.selections)
+            if each.dims[:1] == (batch,) and shape[:1] == (1,) and self._batch(sizes) > 1 and not chosen:
+                raise Refusal(
+                    f"{self._contradictions(sizes, results, each.name)[0]}: the batch is folded away"
+                )
+        return results
+
+    def _contradictions(self, sizes: Sizes, results: Arrays, only: str | None = None) -> list[str]:
+        found = []
+        for each in self._model.outputs:
+            shape = getattr(results[each.name], "shape", None)
+            declared = [sizes.get(dim) if isinstance(dim, str) else dim for dim in each.dims]
+            if shape is None or not declared or only not in (None, each.name):
+                continue
+            if len(shape) != len(declared) or any(
+                d not in (None, n) for d, n in zip(declared, shape, strict=True)
+            ):
+                at = " ".join(f"{axis}={size}" for axis, size in sizes.items())
+                words = " x ".join(str(dim or "?") for dim in each.dims)
+                found.append(
+                    f"output '{each.name}' contradicts its declared shape {words}: it is {shape_text(shape)} at {at}"
+                )
+        return found
+
+    def _typical(self, sizes: Sizes, case: str, outputs: Arrays, blind: dict[str, str]) -> dict[str, float]:
+        """Runs other data to find the usual size of short outputs, and whether they ever change."""
+        rows = max(self._batch(sizes), 1)
+        short = [
+            n for n, a in outputs.items() if a.dtype.kind == "f" and 0 < a.size < metrics.SHORT_ROW * rows
+        ]
+        if not short:
+            return {}
+        try:
+            others = [self._session.run(self._feeds(sizes, case, draw)) for draw in (1, 2, 3)]
+        except Refusal:
+            return {}
+        typical = {}
+        for name in short:
+            values = np.concatenate([each[name].ravel() for each in (outputs, *others)]).astype(np.float64)
+            if words := metrics.blindness(np.resize(values, max(len(values), metrics.SHORT_ROW))):
+                if words == "constant" and not self._recipe.samples:
+                    blind.setdefault(name, words)
+            elif np.isfinite(values).all():
+                typical[name] = float(np.sqrt(np.mean(values**2)))
+        return typical
+
+
+def _choice(selection: Selection, results: Arrays) -> Choice:
+    chosen, scores = results.get(selection.chosen), results.get(selection.scores)
+    if chosen is not None and scores is not None:
+        if chosen.ndim < scores.ndim:
+            chosen = np.expand_dims(chosen, selection.axis)
+        chosen, scores = (np.moveaxis(each, selection.axis, -1) for each in (chosen, scores))
+        scores = scores.astype(np.float32) * (1 if selection.largest else -1)
+    return Choice(selection.op, selection.indices, selection.followers, chosen, scores, selection.axis)

@@ -1,0 +1,212 @@
+"""Finds out which shapes the model and each builder accept, before any build is spent."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shapesweep.analysis import causes
+from shapesweep.backends.protocol import Task
+from shapesweep.planning import ties
+from shapesweep.planning.learning import Learner
+from shapesweep.running.host import Host
+from shapesweep.running.references import References
+from shapesweep.running.workers import Failed, Worker
+from shapesweep.shapes import text
+from shapesweep.shapes.axes import Signature
+from shapesweep.shapes.profiles import Box, Point, Profile, at_most
+from shapesweep.shapes.request import Request
+from shapesweep.shapes.rules import Envelope, Period, Rule, Sum
+from shapesweep.shapes.space import Space
+
+_MOST_ASKING = 8
+
+
+@dataclass(frozen=True)
+class ModelSurvey:
+    """Without a rule, `obstacle` says why the reference could not load the model."""
+
+    signature: Signature
+    rule: Rule | None = None
+    obstacle: str = ""
+    notes: tuple[str, ...] = ()
+
+
+class _ModelOracle:
+    def __init__(self, references: References) -> None:
+        self._references = references
+        self.refusals: dict[tuple[int, ...], str] = {}
+        self.contradictions: dict[str, str] = {}
+
+    def __call__(self, shapes: Sequence[Mapping[str, int]]) -> list[bool | None]:
+        answers = self._references.accepts(shapes)
+        for sizes, answer in zip(shapes, answers, strict=True):
+            if answer.invalid:
+                self.refusals[tuple(sizes.values())] = answer.invalid
+            for words in [answer.invalid] if "declared shape" in answer.invalid else answer.value or ():
+                self.contradictions.setdefault(words.partition(" contradicts")[0], words)
+        return [None if answer.skipped else not answer.invalid for answer in answers]
+
+
+def of_model(references: References, request: Request, budget: float, seed: int) -> ModelSurvey:
+    if obstacle := references.obstacle():
+        return ModelSurvey(request.signature, obstacle=obstacle)
+    signature = ties.discover(request, _ModelOracle(references))
+    notes = [
+        f"Found that the model needs {tie}." for tie in signature.ties if tie.axis in request.signature.axes
+    ]
+    request = replace(request, signature=signature)
+    space, oracle = Space(signature, request.envelope()), _ModelOracle(references)
+
+    def ask(points: Sequence[Point]) -> list[bool | None]:
+        return oracle([signature.sizes(point) for point in points])
+
+    given = _given(request, space)
+    rule = Learner(space, ask, budget, seed).learn(list(given.values()))
+    rule = replace(rule, example=next(iter(oracle.refusals.values()), ""))
+    for option, point in given.items():
+        if point in rule.rejected or (not rule.accepted and ask([point]) == [False]):
+            reason = oracle.refusals.get(tuple(signature.sizes(point).values()), rule.example)
+            near = _nearest(space, rule, point, Learner(_widened(space, rule), ask, budget / 8, seed))
+            hint = f"The nearest sizes that work: {'; '.join(near)}." if near else "No size near it works."
+            notes.append(
+                f"The model rejects {option} ({text.sizes_text(signature, point)}). {hint} It says: {reason}"
+            )
+    notes += [f"The model's {words}." for words in oracle.contradictions.values()]
+    return ModelSurvey(signature, rule, notes=tuple(notes))
+
+
+def _given(request: Request, space: Space) -> dict[str, Point]:
+    """The shapes that the user spelt out, by option."""
+    axes, (low, high) = request.signature.axes, space.box
+    given = {"--max": high}
+    if not request.assumed and low != high:
+        given["--min"] = low
+    for sizes in request.opts[:1]:
+        given["--opt"] = tuple(sizes.get(axis, size) for axis, size in zip(axes, high, strict=True))
+    return given
+
+
+def _widened(space: Space, rule: Rule) -> Space:
+    """Somewhat beyond the envelope, where the periods of the rule are expected to go on."""
+    batch = space.signature.batch
+    high = tuple(
+        size if axis == batch else max(min(2 * size, size + 1024), 512)
+        for axis, size in enumerate(space.box.max)
+    )
+    low = tuple(min(size, max(size - 1024, 1)) for size in space.box.min)
+    conditions = tuple(
+        each for each in rule.conditions if isinstance(each, Period) or (rule.confirmed and rule.accepted)
+    )
+    return Space(space.signature, Envelope(Box(low, high), conditions))
+
+
+def _nearest(space: Space, rule: Rule, point: Point, outside: Learner) -> list[str]:
+    """The nearest sizes on either side. Those outside the envelope are tried before they are named."""
+    wide = _widened(space, rule)
+    if not rule.accepted:
+        anchor = outside.anchor()
+        return [text.sizes_text(space.signature, anchor)] if anchor else []
+    known = space.narrowed(rule)
+    near = [known.snap(point)]
+    for side in (Box(wide.box.min, point), Box(point, wide.box.max)):
+        candidate = known.snap(point, side) or wide.snap(point, side)
+        if candidate and (known.accepts(candidate) or outside.test(candidate)):
+            near.append(candidate)
+    ordered = sorted({each for each in near if each is not None})
+    ordered = [each for each in ordered if at_most(each, point) or at_most(point, each)] or ordered
+    return [text.sizes_text(space.signature, each) for each in ordered]
+
+
+def joined_names(signature: Signature) -> tuple[Sum, ...]:
+    """The equalities that TensorRT imposes on dimensions that share a placeholder name."""
+    groups = (signature.placeholders or {}).values()
+    return tuple(Sum((axes[0],), "==", 0, (other,)) for axes in groups for other in axes[1:])
+
+
+class _BuilderOracle:
+    """Asks the builder to check each point as the opt of a profile. Each worker parses once."""
+
+    def __init__(self, host: Host, backend: str, task: Task, model: Path, space: Space) -> None:
+        self._host, self._arguments, self._model, self._space = host, (backend, task), model, space
+        self._whole = space.boxes(most=1)[0]
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
+        self._threads = ThreadPoolExecutor(min(host.jobs, _MOST_ASKING))
+        self.example = ""
+
+    def start(self) -> Worker:
+        worker = self._host.compiler(*self._arguments)
+        try:
+            worker.call("parse", self._model, timeout=self._host.patience)
+        except Failed:
+            worker.close()
+            raise
+        return worker
+
+    def parses(self) -> bool:
+        for _ in range(2):
+            try:
+                self._idle.put(self.start())
+                return True
+            except Failed as failed:
+                if not failed.fatal:
+                    break
+        return False
+
+    def __call__(self, points: Sequence[Point]) -> list[bool | None]:
+        return list(self._threads.map(self._ask, points))
+
+    def _ask(self, point: Point) -> bool | None:
+        low, high = (tuple(map(pick, end, point)) for pick, end in zip((min, max), self._whole, strict=True))
+        ranges = self._space.signature.ranges(Profile(low, point, high))
+        answer: bool | None = True
+        try:
+            worker = self._idle.get_nowait()
+        except queue.Empty:
+            try:
+                worker = self.start()
+            except Failed:
+                return None
+        try:
+            worker.call("check_shapes", ranges, timeout=self._host.patience)
+        except Failed as failed:
+            if failed.fatal:
+                worker.close()
+                return None
+            # Any other failure is a fault of the profile, which is the search's business.
+            if (found := causes.diagnose(failed.failure)).cause in ("invalid_shape", "volume_limit"):
+                answer, self.example = False, self.example or found.message
+        self._idle.put(worker)
+        return answer
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
+def of_builder(
+    host: Host,
+    backend: str,
+    task: Task,
+    model: Path,
+    space: Space,
+    known: Sequence[Sum],
+    budget: float,
+    seed: int,
+) -> Rule | None:
+    """The builder's own limits, among the shapes of `space`. None if it cannot parse the model."""
+    domain = space.narrowed(Rule(space.envelope, tuple(known), confirmed=True))
+    if not domain.boxes(most=1):
+        return Rule(space.envelope, tuple(known), confirmed=True) if known else None
+    oracle = _BuilderOracle(host, backend, task, model, domain)
+    try:
+        if not oracle.parses():
+            return None
+        rule = Learner(domain, oracle, budget, seed).learn()
+    finally:
+        oracle.close()
+    return replace(rule, conditions=(*known, *rule.conditions), example=oracle.example)
