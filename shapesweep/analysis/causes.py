@@ -43,6 +43,11 @@ _WRAPPING = re.compile(
     r"^.*?Error Code \d+: (?:[A-Za-z ]+ \()?|\s+In \S+ at /\S+?:\d+|\s*Instruction: .*|\[\w+\.(?:h|cpp):\d+: \S+\] ",
     re.DOTALL,
 )
+_ORT_WRAPPING = re.compile(
+    r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Non-zero status code returned while running )?"
+    r"|\S+\.(h|cc):\d+ (.* was false\.|\w+)",
+    re.DOTALL,
+)
 _LONGEST = 400
 
 
@@ -106,7 +111,8 @@ def _distinctive(word: str) -> bool:
 
 def tidy(message: str) -> str:
     """On one line, without the library's prefixes and source locations."""
-    text = " ".join(_WRAPPING.sub("", message).split())
+    text = " ".join(_WRAPPING.sub("", _ORT_WRAPPING.sub("", message)).split())
+    text = re.sub(r"^(\w+) node\. Name:('.*?') Status Message:", r"\1 \2:", text)
     if text.count(")") > text.count("("):
         text = text.removesuffix(")").strip()
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} ... {text[-_LONGEST // 2 :]}"

@@ -26,8 +26,8 @@ def of_shapes(axes: Sequence[str], failing: Sequence[Trial], others: Sequence[Tr
         return f"at all {len(wrong)} shapes tried" if len(wrong) > 1 else "at the one shape tried"
     if wrong & (right | elsewhere) and (words := _beside_opt(axes, failing)):
         return words
-    if not wrong & right:
-        if words := _by_size(axes, wrong, right | (elsewhere - wrong)) or _by_size(axes, wrong, right):
+    for passing in () if wrong & right else (right | (elsewhere - wrong), right):
+        if words := _by_size(axes, wrong, passing):
             return words
     return (
         _beside_opt(axes, failing)

@@ -61,6 +61,7 @@ def choose(candidates: Sequence[Trial], space: Space, plan: Plan) -> list[Trial]
     for box in chosen[::-1]:
         if not uncovered(space, box, [other for other in chosen if other != box]) and len(chosen) > 1:
             chosen.remove(box)
+    chosen.sort(key=lambda box: (-space.count(box), box))
     return [_preferred(by_box[box], plan) for box in chosen]
 
 

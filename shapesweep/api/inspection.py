@@ -42,6 +42,7 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
     }
     batch = None if signature.batch is None else signature.axes[signature.batch]
     example = {axis: 8 if axis == batch else 512 if axis in images else 128 for axis in signature.all_axes}
+    flag = text.template(signature, example) if example else ""
     return {
         "model": str(model),
         "opset": found.opset,
@@ -68,5 +69,5 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
             f"{text.joined(axes)} are all named '{name}', so TensorRT forces them to be equal."
             for name, axes in (signature.placeholders or {}).items()
         ],
-        "command": f"shapesweep run {shlex.quote(str(model))} {text.template(signature, example) if example else ''}".strip(),
+        "command": f"shapesweep run {shlex.quote(str(model))} {flag}".strip(),
     }

@@ -85,9 +85,9 @@ class Recipe:
         if not math.prod(shape):
             return np.zeros(shape)
         real = [each.files[tensor.name] for each in self.samples if tensor.name in each.files]
-        if real and span is None and not quick and _adaptable(role):
-            if (adapted := _adapted(real, shape, role, rng)) is not None:
-                return adapted
+        usable = real and span is None and not quick and _adaptable(role)
+        if usable and (adapted := _adapted(real, shape, role, rng)) is not None:
+            return adapted
         if role.kind in ("normal", "image"):
             return _spread(_floats(role, shape, rng, quick), span, tensor.dtype)
         if span:

@@ -124,8 +124,10 @@ class Options:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, (list, tuple)) or getattr(value, "shape", ()):
-        return [_plain(item) for item in getattr(value, "shape", value)]
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if len(getattr(value, "shape", ())):
+        return list(value.shape)
     return str(value) if isinstance(value, Path) else value.item() if hasattr(value, "item") else value
 
 

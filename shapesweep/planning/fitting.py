@@ -13,6 +13,7 @@ from shapesweep.shapes.rules import Cells, Condition, Listed, Period, Product, S
 from shapesweep.shapes.space import as_points, satisfies
 
 _LONGEST_PERIOD = 1024
+_PLAIN_PERIOD = 16
 _STRIDES = (1, 2, 4, 8, 16, 32, 64, 14, *(n for n in range(3, 64) if n & (n - 1) and n != 14), 128)
 _MOST_RELATIONS = 3
 _EVIDENCE = 3  # A relation that explains fewer rejections than this is taken for a coincidence.
@@ -22,12 +23,30 @@ Columns = dict[str, np.ndarray]
 
 def fit(axes: Sequence[str], accepted: np.ndarray, rejected: np.ndarray) -> tuple[Condition, ...] | None:
     """Each condition is as tight as the accepted shapes allow. None if no conditions explain the data."""
+    periodic = _fit(axes, accepted, rejected, periods=True)
+    if periodic and not any(isinstance(each, Period) and each.period > _PLAIN_PERIOD for each in periodic):
+        return periodic
+    # A long period can be bent around almost any data, so see whether less will do.
+    fits = [each for each in (periodic, _fit(axes, accepted, rejected, periods=False)) if each is not None]
+    return min(fits, key=lambda conditions: sum(map(_length, conditions)), default=None)
+
+
+def _length(condition: Condition) -> float:
+    if isinstance(condition, Period):
+        return 1 + len(condition.also) + math.log2(condition.period) / 8
+    return 1 + len(condition.sizes) if isinstance(condition, Listed) else 1 + len(condition.axes) / 4
+
+
+def _fit(
+    axes: Sequence[str], accepted: np.ndarray, rejected: np.ndarray, periods: bool
+) -> tuple[Condition, ...] | None:
     yes, no = dict(zip(axes, accepted.T, strict=True)), dict(zip(axes, rejected.T, strict=True))
     if not len(rejected):
         return ()
     conditions: list[Condition] = [bound for axis in axes for bound in _tightest(Sum((axis,), "", 0), yes)]
     blamed = {axis: _blamed(accepted, rejected, index) for index, axis in enumerate(axes)}
-    conditions += [period for axis in axes if (period := _period(axis, np.unique(yes[axis]), blamed[axis]))]
+    if periods:
+        conditions += filter(None, (_period(axis, np.unique(yes[axis]), blamed[axis]) for axis in axes))
 
     def unexplained(chosen: Sequence[Condition]) -> np.ndarray:
         return np.logical_and.reduce([np.ones(len(rejected), bool), *(satisfies(c, no) for c in chosen)])

@@ -14,6 +14,8 @@ from typing import Protocol
 from shapesweep.shapes.profiles import Box, Profile, at_most
 from shapesweep.shapes.space import Space, subtract
 
+_SPARE = 16  # Builds that explaining a failure leaves for covering the space.
+
 
 class Trials(Protocol):
     def evaluate(self, profiles: Sequence[Profile]) -> list[bool]:
@@ -48,6 +50,24 @@ class _Search:
                 continue
             for part in subtract(region, found.box):
                 regions += [(box, pinned) for box in space.boxes(part, most=3)]
+        if len(wholes := space.boxes()) == 1:
+            self._tell_apart(wholes[0])
+
+    def _tell_apart(self, whole: Box) -> None:
+        """A working profile that is narrow on several axes does not say which of them matter."""
+        working = self._trials.working()
+        for profile in working:
+            narrow = [
+                a for a in whole.varying if (profile.min[a], profile.max[a]) != (whole.min[a], whole.max[a])
+            ]
+            held = any(
+                p.box != profile.box and p.box.holds(profile.min) and p.box.holds(profile.max)
+                for p in working
+            )
+            if len(narrow) > 1 and not held and self._trials.remaining() > len(narrow) + _SPARE:
+                for axis in narrow:
+                    wider = _stretched(profile, axis, whole.min[axis], whole.max[axis])
+                    profile = wider if self._works(wider) else profile
 
     def _covered(self, region: Box) -> bool:
         left = [region]

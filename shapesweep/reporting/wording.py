@@ -117,7 +117,10 @@ def rules(findings: Findings) -> list[str]:
     plan = findings.plan
     lines = []
     if (rule := findings.safe.model_rule) and plan.signature.axes:
-        lines.append(_rule("The model", rule, "accepts every shape in the envelope"))
+        everything = Space(plan.signature, plan.envelope)
+        share = everything.narrowed(rule).count() / (everything.count() or 1)
+        words = _rule("The model", rule, "accepts every shape in the envelope")
+        lines.append(words + f" That is {percent(share)} of the envelope." * (rule.confirmed and share < 1))
         space = Space(plan.signature, rule.domain, [rule])
         if false := _falsely_dynamic(space, rule):
             lines.append(f"{joined(false)} {'is' if len(false) == 1 else 'are'} falsely dynamic.")
@@ -251,7 +254,9 @@ def evidence(findings: Findings) -> str:
     ran = {point for trial in findings.trials for point in trial.points("verified", "inconclusive", *FAILING)}
     parts.append(f"{len(ran):,} on engines")
     counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
-    inferred = " Every other shape is inferred." if findings.plan.signature.axes else ""
+    inferred = " Claims about other shapes are inferred." * bool(
+        findings.plan.signature.axes and findings.usable
+    )
     return (
         f"{counted(len(findings.trials), 'trial')}{counts and f' ({counts})'}. Shapes tested: "
         f"{', '.join(parts)}.{inferred}"

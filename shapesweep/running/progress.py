@@ -22,7 +22,7 @@ class Progress:
 
     def count(self, planned: int, finished: int) -> None:
         with self._lock:
-            self._bar.total += planned
+            self._bar.total = (self._bar.total or 0) + planned
             self._bar.update(finished)
 
     def close(self) -> None:

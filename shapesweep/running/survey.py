@@ -72,9 +72,12 @@ def of_model(references: References, request: Request, budget: float, seed: int)
             reason = oracle.refusals.get(tuple(signature.sizes(point).values()), rule.example)
             near = _nearest(space, rule, point, Learner(_widened(space, rule), ask, budget / 8, seed))
             hint = f"The nearest sizes that work: {'; '.join(near)}." if near else "No size near it works."
-            notes.append(
-                f"The model rejects {option} ({text.sizes_text(signature, point)}). {hint} It says: {reason}"
+            said = (
+                ""
+                if "declared shape" in reason or any("It says" in n for n in notes)
+                else f" It says: {reason}"
             )
+            notes.append(f"The model rejects {option} ({text.sizes_text(signature, point)}). {hint}{said}")
     notes += [f"The model's {words}." for words in oracle.contradictions.values()]
     return ModelSurvey(signature, rule, notes=tuple(notes))
 

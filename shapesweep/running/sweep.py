@@ -157,9 +157,10 @@ def run(
         )
         bench = Bench(host, references, setup, folder)
         salt = key(
-            ready.digest, planner.data_key, plan.signature, plan.envelope.conditions, options.build,
-            digest_files(tuple(map(Path, options.build.plugins))), probing, plan.traffic, options.timeout, options.keep_engines,
-        )  # fmt: skip
+            (ready.digest, planner.data_key, plan.signature, plan.envelope.conditions),
+            (options.build, digest_files(options.plugin), options.timeout),
+            (probing, plan.traffic, options.keep_engines),
+        )
         caching = {each.name: each.capabilities.caches and options.cache for each in backends}
         most = options.max_builds or (AUTO_BUILDS if options.grid == "auto" and not like else grid.MAX_TRIALS)
         progress.say("trials")

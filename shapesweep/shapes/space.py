@@ -24,7 +24,7 @@ def satisfies(condition: Condition, sizes: dict[str, np.ndarray]) -> np.ndarray:
             column, list(condition.also)
         )
     if isinstance(condition, Listed):
-        return np.isin(sizes[condition.axis], list(condition.sizes)) == condition.allowed
+        return np.isin(sizes[condition.axis], list(condition.sizes), invert=not condition.allowed)
     return condition.holds(sizes)
 
 
@@ -182,7 +182,7 @@ class Space:
         chosen: list[Box] = []
         left = np.ones(len(pool), np.float32)
         while len(chosen) < most and (gains := (above * left) @ below.T).max() >= max(1, len(pool) / 400):
-            low, high = np.unravel_index(gains.argmax(), gains.shape)
+            low, high = divmod(int(gains.argmax()), len(highs))
             chosen.append(Box(lows[low], highs[high]))
             left *= 1 - above[low] * below[high]
         return chosen or [Box(point, point) for point in as_points(pool[:1])]
@@ -213,5 +213,5 @@ def _candidates(low: int, high: int, conditions: Sequence[Condition]) -> np.ndar
         if isinstance(each, Listed) and each.allowed:
             return np.array(sorted(size for size in each.sizes if low <= size <= high), np.int64)
         if isinstance(each, Period) and len(each.residues) == 1 and not each.also:
-            return np.arange(low + (min(each.residues) - low) % each.period, high + 1, each.period, np.int64)
+            return np.arange(low + (min(each.residues) - low) % each.period, high + 1, each.period)
     return np.arange(low, high + 1, dtype=np.int64)

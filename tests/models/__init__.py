@@ -1,0 +1,3 @@
+from pathlib import Path
+
+EXPORTS = Path(__file__).parent
