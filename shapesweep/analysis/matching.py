@@ -18,6 +18,7 @@ from shapesweep.records.trials import Measurement
 
 _LOST_SHARE = 0.05  # Of the rows: how many may change places with runners-up at the cut.
 _MOST_ROWS = 4096
+_LEAST_LEAK = 1e-3
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -46,6 +47,7 @@ class Expected:
     choices: Sequence[Choice] = ()
     typical: Mapping[str, float] = field(default_factory=dict)
     blind: Mapping[str, str] = field(default_factory=dict)
+    unmasked: Arrays = field(default_factory=dict)  # The outputs with every mask lifted.
 
 
 def compare(got: Arrays, expected: Expected) -> list[Measurement]:
@@ -63,6 +65,13 @@ def compare(got: Arrays, expected: Expected) -> list[Measurement]:
         name: plainly(name, got[name], want) if name in got else Measurement(name, wrong_shape="missing")
         for name, want in expected.outputs.items()
     }
+    for name, unmasked in expected.unmasked.items():
+        # A lost mask can move an output by less than the gate. Rounding would not move it this very way.
+        if (
+            results[name].error > _LEAST_LEAK
+            and plainly(name, got[name], unmasked).error < results[name].error / 3
+        ):
+            results[name] = replace(results[name], ignores_mask=True)
     for choice in expected.choices:
         for name in choice.indices:
             if not results[name].wrong_shape and results[name].error and choice.scores is not None:

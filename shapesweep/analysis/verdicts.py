@@ -52,6 +52,8 @@ class Gate:
             return "ignored"
         if measurement.nonfinite or measurement.wrong_shape or needed(measurement) > limit:
             return "inaccurate"
+        if measurement.ignores_mask and limit <= GATES[self.precision]:
+            return "inaccurate"
         return "inconclusive" if measurement.blind else "verified"
 
     def probe_status(self, probe: Probe) -> str:
@@ -175,6 +177,8 @@ def _inaccurate(trial: Trial) -> Trial:
         cause, words = "wrong_shape", f"is {found.wrong_shape}"
     elif found.nonfinite:
         cause, words = "nonfinite", f"has {found.nonfinite:,} values that are NaN, infinite or never written"
+    elif found.ignores_mask:
+        cause, words = "mismatch", f"is off by {found.error:.2g}, just as if the mask were ignored"
     else:
         limit = trial.gate.limit(found.output)
         cause, words = (

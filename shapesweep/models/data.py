@@ -120,10 +120,24 @@ class Recipe:
         """Seeded by the sizes alone, so that masks and lengths agree."""
         if size < 2:
             return np.full(rows, size)
-        lengths = np.random.default_rng([self.seed, rows, size]).integers((size + 1) // 2, size, rows)
-        if rows > 1 or whole or any(role.kind == "length" for role in self.roles.values()):
+        rng = np.random.default_rng([self.seed, rows, size])
+        kinds = {role.kind for role in self.roles.values()}
+        # A very short text shows best whether padding leaks in. Strided layers need more than that.
+        lengths = rng.integers((size + 1) // 2, size, rows)
+        if "index" in kinds and not kinds & {"length", "image"}:
+            lengths[-1] = 1 if rows > 1 else int(size ** rng.random())
+        if rows > 1 or whole or "length" in kinds:
             lengths[0] = size
         return lengths
+
+    def unmasked(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+        """The same inputs with nothing masked out. None if nothing is."""
+        masks = {
+            name: role.kind == "mask" for name, role in self.roles.items() if role.kind in ("mask", "padding")
+        }
+        if all((feeds[name] == kept).all() for name, kept in masks.items()):
+            return None
+        return {**feeds, **{name: np.full_like(feeds[name], kept) for name, kept in masks.items()}}
 
 
 def _floats(role: Role, shape: Shape, rng: np.random.Generator, quick: bool) -> np.ndarray:

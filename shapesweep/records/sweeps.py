@@ -60,6 +60,7 @@ class Plan:
     tolerances: Tolerances
     options: Mapping[str, Any]
     environment: Mapping[str, str]
+    source: str = ""  # The absolute path of the file that was built, which `digest` is of.
     outputs: tuple[str, ...] = ()
     nodes: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()

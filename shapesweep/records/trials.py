@@ -36,6 +36,7 @@ class Measurement:
     top1: float | None = None
     matched: bool = False
     kernels: str = ""
+    ignores_mask: bool = False  # It is much nearer to what the model gives with nothing masked.
 
 
 @dataclass(frozen=True)

@@ -198,6 +198,7 @@ class Planner:
             id="",
             model=str(options.model),
             digest=subject.digest,
+            source=str(subject.model.path),
             signature=signature,
             envelope=envelope,
             lanes=tuple(planned),

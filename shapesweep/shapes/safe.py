@@ -213,7 +213,7 @@ class SafeRanges:
             starts += [] if None in first else [tuple(first)]  # type: ignore[arg-type]
             queue += [(math.prod(start), start, high) for start in starts]
         heapq.heapify(queue)
-        seen = set()
+        seen: set[tuple[Point, Point]] = set()
         while queue and len(seen) < _PADDING_STEPS:
             _, candidate, high = heapq.heappop(queue)
             if (candidate, high) in seen:

@@ -20,11 +20,10 @@ def satisfies(condition: Condition, sizes: dict[str, np.ndarray]) -> np.ndarray:
     """`condition.holds` for columns of sizes."""
     if isinstance(condition, Period):
         column = sizes[condition.axis]
-        return np.isin(column % condition.period, list(condition.residues)) | np.isin(
-            column, list(condition.also)
-        )
+        in_step = np.isin(column % condition.period, list(condition.residues))
+        return np.asarray(in_step | np.isin(column, list(condition.also)))
     if isinstance(condition, Listed):
-        return np.isin(sizes[condition.axis], list(condition.sizes), invert=not condition.allowed)
+        return np.asarray(np.isin(sizes[condition.axis], list(condition.sizes)) == condition.allowed)
     return condition.holds(sizes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,14 +59,14 @@ class Compiler:
         if not results:
             raise Refusal("The engine gave no outputs.")
         measured = [
-            [
-                Measurement(**{**vars(each), "kernels": kernels})
-                for each in matching.compare(outputs, expected)
-            ]
+            [replace(each, kernels=kernels) for each in matching.compare(outputs, expected)]
             for kernels, outputs in results.items()
         ]
         return tuple(
-            max(rivals, key=lambda each: (bool(each.nonfinite or each.wrong_shape), needed(each)))
+            max(
+                rivals,
+                key=lambda each: (bool(each.nonfinite or each.wrong_shape), each.ignores_mask, needed(each)),
+            )
             for rivals in zip(*measured, strict=True)
         )
 

@@ -82,7 +82,23 @@ class Reference:
             }
         choices = [_choice(each, {**feeds, **results}) for each in self._model.selections]
         typical = self._typical(sizes, case, outputs, blind)
-        return stored.write(folder, feeds, Expected(outputs, self._batch(sizes), choices, typical, blind))
+        unmasked = self._unmasked(feeds, {name: a for name, a in outputs.items() if name not in blind})
+        return stored.write(
+            folder, feeds, Expected(outputs, self._batch(sizes), choices, typical, blind, unmasked)
+        )
+
+    def _unmasked(self, feeds: Arrays, outputs: Arrays) -> Arrays:
+        """Short outputs are left out, as noise could land on theirs by chance."""
+        long = [
+            name for name, a in outputs.items() if a.dtype.kind == "f" and a.size >= 4 * metrics.SHORT_ROW
+        ]
+        lifted = self._recipe.unmasked(feeds) if long else None
+        try:
+            results = self._session.run(lifted) if lifted else outputs
+        except Refusal:
+            return {}
+        alike = [name for name in long if results[name].shape == outputs[name].shape]
+        return {name: results[name] for name in alike if not np.array_equal(results[name], outputs[name])}
 
     def _batch(self, sizes: Sizes) -> int:
         signature = self._recipe.signature

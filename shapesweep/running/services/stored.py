@@ -31,6 +31,7 @@ def write(folder: Path, feeds: Mapping[str, np.ndarray], expected: Expected) -> 
         **vars(expected),
         "feeds": {name: saved(array) for name, array in feeds.items()},
         "outputs": {name: saved(array) for name, array in expected.outputs.items()},
+        "unmasked": {name: saved(array) for name, array in expected.unmasked.items()},
         "choices": [
             {**vars(c), "chosen": saved(c.chosen), "scores": saved(c.scores)} for c in expected.choices
         ],
@@ -45,7 +46,8 @@ def read(folder: Path) -> tuple[dict[str, np.ndarray], Expected]:
 
     contents = json.loads((folder / "contents.json").read_text())
     feeds = {name: loaded(index) for name, index in contents.pop("feeds").items()}
-    contents["outputs"] = {name: loaded(index) for name, index in contents["outputs"].items()}
+    for part in ("outputs", "unmasked"):
+        contents[part] = {name: loaded(index) for name, index in contents[part].items()}
     contents["choices"] = [
         Choice(**{**each, "chosen": loaded(each["chosen"]), "scores": loaded(each["scores"])})
         for each in contents["choices"]
