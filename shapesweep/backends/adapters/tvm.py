@@ -81,7 +81,7 @@ def _name_dimensions(inputs: list[onnx.ValueInfoProto]) -> None:
 
 
 class Network:
-    """A model, and the libraries compiled from it, which trials share through the task's cache."""
+    """A model to compile. Trials share its symbolic library through the task's cache."""
 
     def __init__(self, path: Path, task: Task) -> None:
         self.path, self._task = path.absolute(), task
