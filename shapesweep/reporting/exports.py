@@ -7,7 +7,7 @@ from pathlib import Path
 from shapesweep.analysis.findings import Findings
 from shapesweep.errors import UsageError
 from shapesweep.records.files import atomic, write_text
-from shapesweep.reporting import tables
+from shapesweep.reporting import report, tables
 
 
 def write(findings: Findings, folder: Path) -> None:
@@ -19,6 +19,7 @@ def write(findings: Findings, folder: Path) -> None:
                 frame.to_parquet(partial, index=False)
             with atomic(folder / f"{name}.csv") as partial:
                 tables.for_spreadsheets(frame).to_csv(partial, index=False)
+        write_text(folder / report.NAME, report.render(findings, folder))
     except OSError as error:
         raise UsageError(
             f"Cannot write the exports in {folder}: {error.strerror}. The journal is whole."

@@ -1,0 +1,139 @@
+"""What the page's scripts draw, as JSON values."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from shapesweep.analysis import ranges
+from shapesweep.analysis.findings import GRAVITY, Findings
+from shapesweep.analysis.verdicts import FAILING, Trial, needed
+from shapesweep.reporting import snippets, tables, wording
+from shapesweep.reporting.report import formulas
+from shapesweep.shapes.profiles import Point
+from shapesweep.shapes.safe import Target
+
+_PLOTTED = 2000  # Points of one kind in one plot.
+_MARKS = 24  # Failed shapes on one trial's bars.
+_MESSAGE_LENGTH = 600
+_COLUMNS = (
+    "trial backend precision status stage cause node signal flaky recommended build_s engine_bytes "
+    "shapes_tested shapes_failed worst_shape latency_ms log"
+)
+# What an engine did at a shape. Where engines differ, the first is shown.
+_OUTCOMES = {
+    "inaccurate": "wrong",
+    **{status: "failed" for status in FAILING if status != "inaccurate"},
+    "verified": "passed",
+    "inconclusive": "accepted",
+    "ignored": "accepted",
+}
+
+
+def gather(findings: Findings) -> dict[str, Any]:
+    signature, safe = findings.plan.signature, findings.safe
+    groups = {trial.id: index for index, group in enumerate(findings.groups) for trial in group.trials}
+    owned = [trials for _, _, trials in ranges.by_target(findings.plan, findings.trials)]
+    patterns = " ".join(group.pattern for group in findings.groups)
+    return {
+        "axes": signature.axes,
+        "spatial": signature.spatial,
+        "blamed": [
+            index
+            for index, axis in enumerate(signature.axes)
+            if re.search(rf"(?<!\w){re.escape(axis)}(?!\w)", patterns)
+        ],
+        "statuses": GRAVITY,
+        "envelope": formulas.envelope(signature, safe.envelope),
+        "modelRule": formulas.rule(signature, safe.model_rule),
+        "targets": [_target(findings, *pair) for pair in zip(safe.targets, owned, strict=True)],
+        "trials": [{**_trial(findings, trial), "group": groups.get(trial.id)} for trial in findings.trials],
+    }
+
+
+def _number(value: float | None) -> float | str | None:
+    """Four digits are all that is shown. JSON has no infinity, but a script's Number() reads the word."""
+    if value is None:
+        return None
+    return float(f"{value:.4g}") if math.isfinite(value) else "Infinity"
+
+
+def _trial(findings: Findings, trial: Trial) -> dict[str, Any]:
+    row = tables.trial_row(findings, trial)
+    return {
+        **{name: row[name] for name in _COLUMNS.split()},
+        "worst_error": _number(row["worst_error"]),
+        "message": trial.message[:_MESSAGE_LENGTH],
+        "profile": trial.profile.points,
+        "failed": _thinned(sorted(trial.points(*FAILING)), _MARKS),
+        "command": snippets.repeat_command(findings.plan, trial),
+    }
+
+
+def _target(findings: Findings, target: Target, trials: Sequence[Trial]) -> dict[str, Any]:
+    seen = {(status, point) for trial in trials for point, status in trial.shapes.items()}
+    outcomes: dict[Point, str] = {}
+    for wanted, outcome in reversed(_OUTCOMES.items()):
+        outcomes.update((point, outcome) for status, point in seen if status == wanted)
+    return {
+        "label": wording.label(findings, [target]),
+        "builderRule": formulas.rule(findings.plan.signature, target.builder_rule),
+        "profiles": [
+            {
+                "box": each.profile.box,
+                "opt": each.profile.opt,
+                "verified": each.verified,
+                "capped": each.capped,
+                "passed": sorted(each.passed),
+            }
+            for each in target.profiles
+        ],
+        "hazards": [{"box": h.box, "wrong": "is inaccurate" in h.reason} for h in target.hazards],
+        "outcomes": sorted(outcomes.items()),
+        **_errors(trials),
+        **_latencies(findings, trials),
+    }
+
+
+def _errors(trials: Sequence[Trial]) -> dict[str, Any]:
+    """At each shape, the worst of the outputs that passed and the worst of those that did not."""
+    worst: dict[str, dict[Point, float]] = {"verified": {}, "inaccurate": {}}
+    gates: dict[str, float | None] = {}
+    for trial in trials:
+        for probe, _ in trial.probes:
+            for each in probe.measurements:
+                if (own := worst.get(trial.gate.output_status(each))) is not None:
+                    error = math.inf if each.nonfinite or each.wrong_shape else needed(each)
+                    own[probe.point] = max(error, own.get(probe.point, 0))
+                    if each.output not in gates:
+                        gates[each.output] = trial.gate.limit(each.output)
+    return {
+        "passed": _series(worst["verified"]),
+        "wrong": _series(worst["inaccurate"]),
+        "gates": sorted({gate for gate in gates.values() if gate is not None and math.isfinite(gate)}),
+    }
+
+
+def _latencies(findings: Findings, trials: Sequence[Trial]) -> dict[str, Any]:
+    """At each shape, the fastest recommended engine and the fastest other one that is right."""
+    best: dict[bool, dict[Point, float]] = {True: {}, False: {}}
+    for trial in trials:
+        own = best[trial.id in findings.recommended]
+        for probe, status in trial.probes:
+            if probe.latency_ms is not None and status not in FAILING:
+                own[probe.point] = min(probe.latency_ms, own.get(probe.point, math.inf))
+    return {"latency": _series(best[True]), "otherLatency": _series(best[False])}
+
+
+def _series(values: dict[Point, float]) -> dict[str, Any]:
+    ordered = sorted(values.items(), key=lambda pair: (pair[1], pair[0]))
+    return {"total": len(ordered), "points": [(p, _number(n)) for p, n in _thinned(ordered, _PLOTTED)]}
+
+
+def _thinned(items: list[Any], most: int) -> list[Any]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return items
+    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]

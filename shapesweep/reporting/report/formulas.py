@@ -1,0 +1,59 @@
+"""Rules as data that the page can evaluate at any shape.
+
+A formula is a number, `["axis", index]`, `["in", formula, numbers]` or `[operator, formula, formula]`.
+Ties and conditions are traced by running them on symbols, so their arithmetic is not written twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from shapesweep.shapes.axes import Signature
+from shapesweep.shapes.rules import Condition, Envelope, Listed, Period, Rule
+
+
+def _formula(value: Any) -> Any:
+    return value.formula if isinstance(value, _Symbol) else int(value)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def apply(left: Any, right: Any) -> _Symbol:
+        return _Symbol([name, *map(_formula, (right, left) if reflected else (left, right))])
+
+    return apply
+
+
+class _Symbol:
+    def __init__(self, formula: list[Any]) -> None:
+        self.formula = formula
+
+    __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_operator, ("+", "-", "*", "//", "%"))
+    __radd__, __rsub__, __rmul__ = (_operator(name, reflected=True) for name in "+-*")
+    __ge__, __le__, __gt__, __eq__ = map(_operator, (">=", "<=", ">", "=="))
+
+
+def condition(signature: Signature, each: Condition) -> Any:
+    sizes = signature.sizes(_Symbol(["axis", index]) for index in range(len(signature.axes)))
+    if isinstance(each, Period):
+        in_step = ["in", _formula(sizes[each.axis] % each.period), sorted(each.residues)]
+        return ["or", in_step, ["in", _formula(sizes[each.axis]), sorted(each.also)]]
+    if isinstance(each, Listed):
+        return ["==", ["in", _formula(sizes[each.axis]), sorted(each.sizes)], int(each.allowed)]
+    return _formula(each.holds(sizes))
+
+
+def envelope(signature: Signature, each: Envelope) -> dict[str, Any]:
+    return {"box": each.box, "conditions": [condition(signature, c) for c in each.conditions]}
+
+
+def rule(signature: Signature, each: Rule | None) -> dict[str, Any] | None:
+    if each is None:
+        return None
+    return {
+        "domain": envelope(signature, each.domain),
+        "confirmed": each.confirmed,
+        "conditions": [condition(signature, c) for c in each.conditions],
+        "accepted": sorted(each.accepted),
+        "rejected": sorted(each.rejected),
+    }
