@@ -1,0 +1,240 @@
+"""A changed model that passes where the original failed, or the profiles that make one needless."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from shapesweep.analysis.findings import Findings
+from shapesweep.analysis.verdicts import Trial
+from shapesweep.api import sweeps
+from shapesweep.api.explain import BUILDS, named, nothing_failed, require_failure, search_folder
+from shapesweep.api.sweeps import PathLike, Sweep
+from shapesweep.errors import MachineError
+from shapesweep.models import files
+from shapesweep.options import read
+from shapesweep.records.files import atomic, write_text
+from shapesweep.reporting import snippets
+from shapesweep.running.repair import symptoms, verifying, workshop
+from shapesweep.running.repair.blame import Culprit
+from shapesweep.running.repair.remedies import KEEP_FP32, Remedies, Tried
+from shapesweep.running.repair.workshop import Workshop
+from shapesweep.running.workers import Failed
+from shapesweep.shapes import text
+
+_SEARCH_BUILDS = 32
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Either a `model` and its `changes`, or `profiles` for the model as it is, or neither.
+
+    `status` is `verified`, or `builds` if no engine could run, and `run` is the sweep that shows it.
+    `tried` gives the `remedy`, `changes` and `objection` of each that did not work.
+    """
+
+    trial: str | None
+    summary: str
+    model: str | None = None
+    changes: tuple[str, ...] = ()
+    profiles: tuple[dict[str, str], ...] = ()
+    status: str | None = None
+    run: str | None = None
+    tried: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.status is not None or self.trial is None
+
+    def as_data(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        details = [*self.changes[:_LISTED], *(each["flags"] for each in self.profiles)]
+        if len(self.changes) > _LISTED:
+            details.append(f"And {len(self.changes) - _LISTED} more, which fix.json lists.")
+        sections = [
+            textwrap.fill(self.summary, 110, break_long_words=False, break_on_hyphens=False),
+            "\n".join(f"  {each}" for each in details),
+            "\n".join(
+                f"{what}: {path}" for what, path in (("Model", self.model), ("Sweep", self.run)) if path
+            ),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+
+def fix(
+    run: Sweep | PathLike, trial: str | None = None, *, max_builds: int = BUILDS, progress: bool = True
+) -> Fix:
+    """Tries remedies for a failed trial, the worst by default. Called again, it resumes.
+
+    `max_builds` bounds each search for nodes, but not the sweeps that check a remedy. The results are in
+    `fix/<trial>` in the run folder, and hold a `model.onnx` only if it passed.
+    """
+    sweep = run if isinstance(run, Sweep) else sweeps.load(run)
+    findings, most = sweep.findings, read.option("max_builds", read.number(int, 1), max_builds)
+    chosen = symptoms.choose(findings, trial) or next(
+        (t for t in findings.trials if _is_joined(findings, t)), None
+    )
+    if chosen is None:
+        return Fix(None, f"{nothing_failed(sweep)} There is nothing to fix.")
+    if chosen.failed or not _is_joined(findings, chosen):
+        require_failure(chosen)
+    folder = sweep.folder.absolute() / "fix" / chosen.id
+    with workshop.opened(findings, chosen, search_folder(sweep, chosen), most, progress) as shop:
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in (folder / "fix.json", folder / "model.onnx", files.weights_path(folder / "model.onnx")):
+            stale.unlink(missing_ok=True)
+        try:
+            result = _Fixer(sweep, shop, folder, progress).fix()
+        except Failed as failed:
+            raise MachineError(f"The model could not be changed. {failed}") from None
+        write_text(folder / "fix.json", json.dumps(result.as_data(), indent=2) + "\n")
+    sweep.export()
+    return result
+
+
+def _is_joined(findings: Findings, trial: Trial) -> bool:
+    """Whether its builder forces axes to be equal because they share a placeholder."""
+    return bool(findings.plan.signature.placeholders) and trial.attempt.backend.startswith("tensorrt")
+
+
+class _Fixer:
+    def __init__(self, sweep: Sweep, shop: Workshop, folder: Path, progress: bool) -> None:
+        self._findings, self._shop, self._trial, self._folder = sweep.findings, shop, shop.trial, folder
+        self._run = sweep.folder.absolute()
+        backends = list(dict.fromkeys(lane.backend for lane in shop.plan.lanes))
+        self._keywords = {**workshop.keywords(shop.plan), "backend": backends, "progress": progress}
+        self._remedies = Remedies(shop, sweep.findings, self._run, folder / "tried", self._sweep)
+        self._rejected: list[Tried] = []
+
+    def _sweep(self, name: str, **changed: Any) -> Findings:
+        self._shop.progress.say(f"sweeping with {name}")
+        return sweeps.run(**{**self._keywords, **changed, "out": self._folder / "tried" / name}).findings
+
+    def fix(self) -> Fix:
+        if _is_joined(self._findings, self._trial) and (done := self._taken(self._remedies.separate_axes())):
+            return done
+        if self._trial.failed:
+            if done := self._by_profile():
+                return done
+            for tried in self._remedies.of_nodes():
+                if done := self._taken(tried):
+                    return done
+        return self._result(self._nothing_worked())
+
+    def _result(self, summary: str, **fields: Any) -> Fix:
+        tried = [
+            {"remedy": t.remedy, "changes": list(t.changes), "objection": t.objection} for t in self._rejected
+        ]
+        return Fix(self._trial.id, summary, tried=tuple(tried), **fields)
+
+    def _by_profile(self) -> Fix | None:
+        """No profile mends the parser or an overflow, and one that seemed to would be luck."""
+        shop, trial, findings, run = self._shop, self._trial, self._findings, self._run
+        if trial.stage == "parse" or shop.overflows or not shop.plan.signature.axes:
+            return None
+        options = shop.plan.options
+        searched = "grid" not in options and "like" not in options and findings.history.undone == ()
+        profiles = verifying.serving(findings, trial)
+        # Other backends have no profiles, so there every profile gives the same engine.
+        if not profiles and not searched and shop.lane.backend.startswith("tensorrt"):
+            lane = {"backend": shop.lane.backend, "precision": shop.lane.precision}
+            findings = self._sweep("profiles", grid="auto", levels=None, max_builds=_SEARCH_BUILDS, **lane)
+            profiles, run = verifying.serving(findings, trial), self._folder / "tried" / "profiles"
+        if not profiles:
+            why = f"no {verifying.MOST_PROFILES} or fewer that work were found to hold the trial's shapes"
+            self._rejected.append(Tried("other profiles", (), why))
+            return None
+        signature, verified = findings.plan.signature, all(each.verified for each in profiles)
+        rows = [
+            {**text.profile_texts(signature, each.profile), "flags": snippets.flags(signature, each.profile)}
+            for each in profiles
+        ]
+        what = "Another profile is" if len(rows) == 1 else f"{len(rows)} other profiles are"
+        summary = (
+            f"The model needs no change. {what} all it takes to hold the working shapes of trial {trial.id}: "
+            f"{'; '.join(row['flags'] for row in rows)}. {_standing(verified, shop)}"
+        )
+        return self._result(summary, profiles=tuple(rows), status=_status(verified), run=str(run))
+
+    def _taken(self, tried: Tried) -> Fix | None:
+        if tried.model is None or tried.findings is None:
+            self._rejected.append(tried)
+            return None
+        trial, after, model = self._trial, tried.findings, self._folder / "model.onnx"
+        for source, target in (
+            (files.weights_path(tried.model), files.weights_path(model)),
+            (tried.model, model),
+        ):
+            if source.exists():
+                with atomic(target) as partial:
+                    shutil.copyfile(source, partial)
+        verified = not after.plan.lane(trial.attempt.backend, trial.attempt.precision).cannot_run
+        gain = (
+            f"passes where trial {trial.id} failed" if trial.failed else "frees axes that TensorRT held equal"
+        )
+        sentences = [
+            f"The model with {self._changed(tried)} {gain}, and a sweep of "
+            f"{text.counted(len(after.trials), 'trial')} against the original found nothing that it breaks.",
+            _standing(verified, self._shop),
+        ]
+        if tried.remedy == KEEP_FP32:
+            sentences.append(
+                f"It is already {trial.attempt.precision} elsewhere, so build it as it is, strongly typed."
+            )
+        if not tried.minimal:
+            sentences.append("Fewer nodes may do: run it again, or raise --max-builds, to go on.")
+        if left := sum(each.failed for each in after.trials):
+            sentences.append(f"It still fails in {text.counted(left, 'other trial')}.")
+        return self._result(
+            " ".join(sentences),
+            model=str(model),
+            changes=tuple(tried.changes),
+            status=_status(verified),
+            run=str(tried.model.parent),
+        )
+
+    def _changed(self, tried: Tried) -> str:
+        if tried.remedy == KEEP_FP32:
+            return f"{text.counted(len(tried.changes), 'node')} kept in fp32"
+        return f"the {tried.remedy} rewrite"
+
+    def _nothing_worked(self) -> str:
+        shop = self._shop
+        sentences = [f"No fix was found for trial {self._trial.id}, and no model was written."]
+        sentences += [f"Tried {each.remedy}: {each.objection}." for each in self._rejected]
+        if self._trial.failed:
+            found = self._remedies.blame
+            sentences += _blame_words(found.culprits, found.finished)
+            if shop.overflows and not shop.lane.converted:
+                sentences.append(
+                    "Only a model that shapesweep converts can keep nodes in fp32: sweep the fp32 one in fp16."
+                )
+        return " ".join(sentences)
+
+
+def _blame_words(culprits: Sequence[Culprit], finished: bool) -> list[str]:
+    if not culprits:
+        return ["No node could be blamed; `shapesweep explain` says why."]
+    where = "in" if finished else "among"
+    return [f"The fault is {where} {named(culprits)}, and `shapesweep explain` writes a reproducer for it."]
+
+
+def _status(verified: bool) -> str:
+    return "verified" if verified else "builds"
+
+
+def _standing(verified: bool, shop: Workshop) -> str:
+    lane = shop.lane
+    if verified:
+        return f"That is verified in {lane.precision} on {lane.backend}."
+    return (
+        f"That only builds in {lane.precision} on {lane.backend}: no engine ran, so accuracy was not checked."
+    )

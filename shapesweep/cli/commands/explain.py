@@ -1,0 +1,20 @@
+from typing import Annotated
+
+import typer
+
+from shapesweep.cli import output
+
+
+def command(
+    run: output.RunFolder,
+    trial: Annotated[
+        str | None, typer.Argument(help="A trial's id, or its start. Default: the worst.", metavar="[TRIAL]")
+    ] = None,
+    max_builds: Annotated[int, typer.Option(help="New builds to make, at most.")] = 100,
+    json: output.Json = False,
+) -> None:
+    """Name the nodes behind a failed trial, and write a minimal reproducer. Run again, it resumes."""
+    from shapesweep.api.explain import explain
+
+    result = explain(run, trial, max_builds=max_builds)
+    output.finish(result.as_data() if json else str(result), result.ok)

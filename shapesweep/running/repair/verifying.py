@@ -1,0 +1,99 @@
+"""Whether a sweep of a changed model, or of other profiles, mends a failed trial. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from shapesweep.analysis import ranges
+from shapesweep.analysis.findings import Findings
+from shapesweep.analysis.verdicts import FAILING, Trial
+from shapesweep.shapes import text
+from shapesweep.shapes.safe import SafeProfile, Target
+
+MOST_PROFILES = 4  # More engines than this are no remedy.
+
+
+def target_of(findings: Findings, trial: Trial) -> Target | None:
+    lane = (trial.attempt.backend, trial.attempt.precision)
+    return next((each for each in findings.safe.targets if (each.backend, each.precision) == lane), None)
+
+
+def twin(findings: Findings, trial: Trial) -> Trial | None:
+    """The trial of another sweep with the same backend, precision and profile."""
+    wanted = (trial.attempt.backend, trial.attempt.precision, trial.profile)
+    return next(
+        (t for t in findings.trials if (t.attempt.backend, t.attempt.precision, t.profile) == wanted), None
+    )
+
+
+def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
+    """A few safe profiles that hold all the shapes of a trial, those it failed at included; or none."""
+    target, box = target_of(findings, trial), trial.profile.box
+    if target is None or findings.plan.signature.axes == ():
+        return ()
+    profiles = [each for each in target.profiles if each.profile.box.meets(box)]
+    if len(profiles) > MOST_PROFILES or trial.profile in (each.profile for each in profiles):
+        return ()
+    if ranges.uncovered(findings.space(target), box, [each.profile.box for each in profiles]):
+        return ()
+    mended = all(findings.safe.check_point(point, [target]) for point in trial.points(*FAILING))
+    return profiles if mended else ()
+
+
+def _state(findings: Findings, trial: Trial) -> str:
+    low, _, high = trial.profile.points
+    where = f"{text.span_text(findings.plan.signature, low, high)} in {trial.attempt.precision}"
+    return f"{where} is {trial.status}" + (f" ({trial.message.rstrip('.')})" if trial.message else "")
+
+
+def worsened(before: Findings, after: Findings) -> list[Trial]:
+    """The trials of `after` that fare worse than their twins did, as a whole or at some shape."""
+    found = []
+    for new in after.trials:
+        if (old := twin(before, new)) is None:
+            continue
+        lost = ranges.usable(old, before.plan) and not ranges.usable(new, after.plan)
+        right = set(old.points("verified"))
+        if lost or (new.failed and not old.failed) or not right <= set(new.points("verified")):
+            found.append(new)
+    return found
+
+
+def objection(before: Findings, after: Findings, trial: Trial) -> str:
+    """What speaks against a model whose sweep repeated the trials of `before`. Nothing if it mends `trial`."""
+    new = twin(after, trial)
+    if new is None or after.history.undone:
+        return "its sweep did not finish"
+    if new.failed or (new.status == "built" and not after.plan.lane(*_lane(trial)).cannot_run):
+        return f"the profile with {_state(after, new)}"
+    if unproven := set(trial.points(*FAILING)) - set(new.points("verified")):
+        return f"it could not be checked at {text.sizes_text(after.plan.signature, min(unproven))}"
+    if worse := worsened(before, after):
+        return f"it breaks what worked: the profile with {_state(after, worse[0])}"
+    return ""
+
+
+def objection_to_axes(before: Findings, after: Findings, trial: Trial) -> str:
+    """The same for a model with separate axes, whose sweep is free to try profiles that `before` could not."""
+    old, new = target_of(before, trial), target_of(after, trial)
+    if old is None or new is None or not new.profiles:
+        failed = next((each for each in after.trials if each.failed), None)
+        return f"the profile with {_state(after, failed)}" if failed else "no profile is usable"
+    for target in before.safe.targets:
+        (now,) = after.safe.select(target.precision, target.backend)[:1]
+        due = [each.profile.box for each in target.profiles] + [trial.profile.box] * (
+            target is old and trial.failed
+        )
+        space = after.space(now) if trial.failed else before.space(target)
+        if any(ranges.uncovered(space, box, [each.profile.box for each in now.profiles]) for box in due):
+            return f"its safe profiles in {now.precision} leave out shapes that they must hold"
+    if (
+        not trial.failed
+        and after.space(new).count() * new.coverage <= before.space(old).count() * old.coverage
+    ):
+        return "it gains no shapes"
+    return ""
+
+
+def _lane(trial: Trial) -> tuple[str, str]:
+    return trial.attempt.backend, trial.attempt.precision
