@@ -119,8 +119,8 @@ def test_a_real_run_can_be_explored_offline(opened, name):
         net.output(net.Add(x, net.Mul(x, large)), 3, name=f"{name} y")
         return save(net, f"above-{above}.onnx")
 
-    options = {"backend": "onnxruntime", "target": "cpu", "probes": 6}
-    done = sweep(scaled(4), reference_model=scaled(99), min=[1, 1, 1], max=[2, 6, 3], **options)
+    options = {"backend": "onnxruntime", "target": "cpu", "grid": "exact", "probes": 6}
+    done = sweep(scaled(4), reference_model=scaled(99), min="1x1x1", max=["2x4x3", "2x6x3"], **options)
     page = opened(done.folder / "report.html")
     assert len(statuses(page)) == len(done.trials)
     wrong = int((done.trials.status == "inaccurate").sum())
@@ -178,6 +178,7 @@ def test_every_cell_says_what_check_says(opened, keywords):
             assert VERDICTS.get(state, state) == safe.check_point((a, b, c), safe.targets).verdict, (a, b, c)
             seen.add(state)
     assert ("builds" if "cannot_run" in keywords else "safe") in seen and len(seen) > 1
+    assert keywords or seen == {"safe", "wrong", "refused", "unknown"}
 
 
 @pytest.mark.parametrize(

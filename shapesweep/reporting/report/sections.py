@@ -45,8 +45,9 @@ def summary(findings: Findings, formats: Sequence[str] = _FORMATS) -> Markup:
     if len(findings.groups) > _HEADLINES:
         faults.append(tag("li", f"And {counted(len(findings.groups) - _HEADLINES, 'more kind')} of failure."))
     notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
+    model = findings.plan.model
     return fragment(
-        tag("h3", wording.title(findings), class_="title"),
+        tag("h3", wording.title(findings).replace(model, Path(model).name, 1), class_="title"),
         (tag("p", tag("strong", words), class_="banner") for words in cautions),
         (_answer(findings, targets, formats) for targets in wording.alike_targets(findings)),
         [tag("ul", faults, rules, class_="findings")] * bool(faults or rules),

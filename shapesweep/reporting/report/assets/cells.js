@@ -37,6 +37,7 @@ function binned(axis, sizes, most, formulas, boxes) {
 
 /** What to paint for the verdicts found in one cell. */
 function stateOf(found) {
+  if (found.size === 1) return found.values().next().value;
   const worst = WORST_FIRST.find((state) => found.has(state));
   const partlyUsable = found.has("safe") || found.has("builds");
   return partlyUsable && (worst === "unknown" || worst === "invalid") ? "mixed" : worst;

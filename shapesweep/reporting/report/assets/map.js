@@ -85,13 +85,15 @@ function paintSlice({ ctx: pen, scales, chartArea }, { columns, rows, cells, pro
   };
   const paints = Object.fromEntries(Object.keys(STATES).map((state) => [state, paintFor(state)]));
   pen.save();
-  cells.forEach((line, row) =>
-    line.forEach((found, column) => {
-      pen.fillStyle = paints[stateOf(found)];
-      const [left, bottom] = [column * columns.width, row * rows.width];
-      pen.fillRect(...rectangle(left, left + columns.width, bottom, bottom + rows.width));
-    }),
-  );
+  cells.forEach((line, row) => {
+    const states = line.map(stateOf);
+    for (let start = 0, end = 1; start < states.length; end++) {
+      if (states[end] === states[start]) continue;
+      pen.fillStyle = paints[states[start]];
+      pen.fillRect(...rectangle(start * columns.width, end * columns.width, row * rows.width, (row + 1) * rows.width));
+      start = end;
+    }
+  });
   pen.strokeStyle = colour("line");
   pen.strokeRect(chartArea.left, chartArea.top, chartArea.width, chartArea.height);
   Object.assign(pen, { strokeStyle: colour("ink"), lineWidth: 1.5 });
@@ -244,7 +246,7 @@ class ShapeMap {
       },
       plugins: [{ id: "cells", beforeDatasetsDraw: (chart) => paintSlice(chart, slice) }],
     });
-    const overruled = ({ column, row }) => cells[row][column].has("safe");
+    const overruled = ({ column, row }) => stateOf(cells[row][column]) === "safe";
     const caution = "Safe means in a recommended profile. The failures marked on safe cells are of other profiles.";
     const cautions = marks.filter(failing).some(overruled) ? [element("b", {}, caution)] : [];
     section.querySelector(".legend").replaceChildren(...mapLegend(slice), ...cautions);

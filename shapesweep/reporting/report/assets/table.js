@@ -17,10 +17,12 @@ function rangeBar(trial, axis, least, most) {
   };
   const bar = placed("bar", low);
   bar.style.width = `${percent(high) - percent(low)}%`;
-  const failed = [...new Set(trial.failed.map((point) => point[axis]))].map((size) => placed("mark failed", size, "✕"));
+  const apart = new Map(trial.failed.map((point) => [Math.round(percent(point[axis]) / 6), point[axis]]));
+  const failed = [...apart.values()].map((size) => placed("mark failed", size, "✕"));
   const track = element("div", { className: "track" }, bar, placed("mark", opt, "◆"), failed);
-  const words = low === high ? `${low}` : `${low} / ${opt} / ${high}`;
-  return element("div", { className: "range" }, track, element("span", {}, words));
+  const words = element("span", {}, low === high ? `${low}` : `${low} / ${opt} / ${high}`);
+  words.style.width = `${3 * String(most).length + 4}ch`; // The same in every row, so that the bars line up.
+  return element("div", { className: "range" }, track, words);
 }
 
 /** Each has a `name`, a `cell` and a `key` to sort by. Those that are `brief` also describe a failure's examples. */
