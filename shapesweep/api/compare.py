@@ -1,0 +1,194 @@
+"""Is the fault in the engine, or in the application around it?"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import textwrap
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shapesweep.analysis import causes
+from shapesweep.analysis.blame import blame
+from shapesweep.analysis.verdicts import FAILING, GATES, Gate
+from shapesweep.api.sweeps import PathLike
+from shapesweep.errors import MachineError, UsageError
+from shapesweep.models import info
+from shapesweep.models.samples import Pixels
+from shapesweep.options import Options, check_outputs, read
+from shapesweep.records.comparisons import EngineCheck, Search, Suspect
+from shapesweep.records.trials import Measurement
+from shapesweep.running.comparing import Scene, check_engine
+from shapesweep.running.host import Host, cores
+from shapesweep.running.workers import Failed
+from shapesweep.shapes import text
+
+_SERVICE = "shapesweep.running.services.application"
+_SECONDS = 120.0
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """`verdict` is `match`, `application`, `engine` or `unknown`. Printing it gives the summary."""
+
+    verdict: str
+    reason: str
+    suspects: tuple[Suspect, ...]
+    outputs: tuple[Measurement, ...]
+    engines: tuple[EngineCheck, ...]
+    gate: Gate
+    slips_tried: int
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "match"
+
+    def document(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            "verdict": self.verdict,
+            "reason": self.reason,
+            "suspects": list(map(vars, self.suspects)),
+            "precision": self.gate.precision,
+            "outputs": [
+                {"status": self.gate.output_status(each), "tolerance": self.gate.limit(each.output)}
+                | {
+                    name: getattr(each, name)
+                    for name in ("output", "error", "peak", "max_abs", "cosine", "nonfinite")
+                }
+                for each in self.outputs
+            ],
+            "engines": list(map(vars, self.engines)),
+            "slips_tried": self.slips_tried,
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict}: {self.reason}"]
+        lines += [
+            f"  {'or ' * bool(index)}{each.tensor}: {each.description} (reproduced to {each.error:.1e})"
+            for index, each in enumerate(self.suspects)
+        ]
+        lines += ["", f"Against the reference, judged as {self.gate.precision}:"]
+        for each in self.outputs:
+            broken = each.wrong_shape or (each.nonfinite and f"{each.nonfinite:,} values are NaN or infinite")
+            found = broken or f"error {each.error:.1e}, largest difference {each.max_abs:.2g}"
+            lines.append(f"  {each.output}: {self.gate.output_status(each)} ({found})")
+        lines += ["", *self.notes] if self.notes else []
+        return "\n".join(
+            textwrap.fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in lines
+        )
+
+    __repr__ = __str__
+
+
+def compare(
+    model: PathLike,
+    *,
+    inputs: Any,
+    outputs: Any,
+    engine: PathLike | None = None,
+    shape: text.ShapeLike | None = None,
+    partial: bool = False,
+    **options: Any,
+) -> Comparison:
+    """Judges the `outputs` that an application got from the `inputs` that it meant: files, or `NAME=FILE`.
+
+    The other keywords are those of `run`: precision, tolerance, ignore_output, backend, target, plugin,
+    mean, std, timeout and time_budget. Raises UsageError for files that do not fit the model.
+    """
+    chosen = Options.of({"model": model, **options})
+    if len(chosen.precision) > 1 or len(chosen.backend) > 1:
+        raise UsageError("compare takes one --precision and one --backend: the application's.")
+    if engine is not None and not Path(engine).is_file():
+        raise UsageError(f"The engine file {engine} does not exist.")
+    subject = info.read(chosen.model)
+    check_outputs(chosen.tolerances, [each.name for each in subject.outputs])
+    sizes = subject.signature.read(text.resolve(shape, subject.signature)) if shape else {}
+    stated = options.get("mean") is not None or options.get("std") is not None
+    given, got = ([os.fspath(each) for each in read.many(files)] for files in (inputs, outputs))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Host(Path(folder), chosen.timeout)) as host,
+        host.launcher.start([_SERVICE], host.scratch / "application.log") as worker,
+    ):
+        try:
+            arguments = (subject, host.scratch, cores(), psutil.virtual_memory().available // 2)
+            worker.call(f"{_SERVICE}:Application", *arguments, timeout=host.patience, stage="reference")
+            pixels = Pixels(chosen.mean, chosen.std) if stated else None
+            sizes, stored = worker.call("feed", given, pixels, sizes, timeout=host.patience)
+            measured, notes = worker.call("read", got, partial, timeout=host.patience)
+        except Failed as failed:
+            said = causes.diagnose(failed.failure).message
+            raise UsageError(f"The reference cannot run {chosen.model} on these inputs: {said}") from None
+        scene = Scene(host, chosen, subject, worker, subject.signature.point(sizes), stored)
+        try:
+            return _judge(scene, measured, Path(engine).absolute() if engine else None, notes)
+        except Failed as failed:
+            raise MachineError(f"The reference failed while slips were tried. {failed}") from None
+
+
+def _judge(scene: Scene, measured: list[Measurement], engine: Path | None, notes: list[str]) -> Comparison:
+    options, patience = scene.options, scene.host.patience
+    stated = next(iter(options.precision), scene.model.held)
+    gate = Gate(options.tolerances, stated or "fp32")
+    statuses = {gate.output_status(each) for each in measured}
+    if not statuses & {"verified", "inaccurate"}:
+        why = "; ".join(f"'{each.output}' is {each.blind or 'ignored'}" for each in measured)
+        raise UsageError(
+            f"A match would prove nothing, as in the reference {why}. Use another input or output."
+        )
+    matches = "inaccurate" not in statuses
+    seconds = options.time_budget or _SECONDS
+    search: Search = scene.application.call("search", gate, seconds, timeout=seconds + patience)
+    engines = []
+    if engine or not (matches or search.suspects):
+        engines.append(check_engine(scene, gate.precision, engine))
+        if not engine and not stated and engines[0].status == "verified":
+            engines.append(check_engine(scene, "fp16", None))
+    # With no precision stated, the rounding of a right fp16 engine must not be taken for a fault.
+    half = Gate(options.tolerances, "fp16")
+    if (
+        not stated
+        and not search.suspects
+        and not any(half.output_status(each) == "inaccurate" for each in measured)
+    ):
+        errors = [each.error for each in engines if each.status == "inaccurate"]
+        if (errors or not matches) and all(e is not None and e <= GATES["fp16"] for e in errors):
+            notes.append(
+                "The difference is within what fp16 rounding gives. If the engine is fp16, give --precision fp16."
+            )
+    verdict, reason = blame(matches, search, engines)
+    if verdict == "match":
+        hidden = scene.application.call("invisible", gate, timeout=patience)
+        notes += [f"This input would look the same if {words}. Try a colour photograph." for words in hidden]
+    notes += _caveats(verdict, search, engines)
+    return Comparison(
+        verdict, reason, search.suspects, tuple(measured), tuple(engines), gate, search.tried, tuple(notes)
+    )
+
+
+def _caveats(verdict: str, search: Search, engines: list[EngineCheck]) -> list[str]:
+    notes = (
+        [f"Not every slip was tried: {search.cut_short} after {search.tried}."] if search.cut_short else []
+    )
+    for each in engines:
+        if each.given and each.status == "not_run" and verdict != "unknown":
+            notes.append(f"The engine was not run: {each.message.rstrip('.')}.")
+        elif each.given and each.status == "verified" and (search.suspects or verdict == "match"):
+            notes.append(f"The engine is right on this input, with an error of {each.error:.1e}.")
+        elif each.status in FAILING and verdict == "application":
+            notes.append(
+                f"An engine built in {each.precision} is wrong here, in another way. "
+                f"If yours is {each.precision}, say so with --precision."
+            )
+    if verdict == "application" and not search.suspects and not engines[0].given:
+        notes.append(
+            "The application's own engine may still be wrong, if it was built otherwise. Give it as --engine."
+        )
+    return notes

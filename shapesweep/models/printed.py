@@ -1,0 +1,165 @@
+"""Numbers as programs print them: printf loops, numpy and torch, CSV, JSON and trtexec's dump."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shapesweep.errors import UsageError
+
+_NUMBER = re.compile(
+    r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?)", re.IGNORECASE | re.ASCII
+)
+_COMMA_NUMBER = re.compile(r"[-+]?(?:\d+(?:,\d+)?(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE | re.ASCII)
+_LOG_PREFIX = re.compile(r"^\s*(?:\[[^\]]*\d:\d\d:\d\d[^\]]*\]\s*)?(?:\[(?:[A-Z]|TRT|INFO|info)\]\s*)*")
+_DRESSING = re.compile(
+    r"\b(?:dtype|device|grad_fn|requires_grad)=[^,)\s]+|\bshape\s*[=:]\s*[(\[][\d,x ]*[)\]]"
+    r"|\b(?:tensor|array|np\.\w+)(?=\()|\w*(?:\[[\d, ]+\])+\s*[:=]|\(ind\)|(?<=\d)f\b"
+)
+_BRACKETED = re.compile(r'(?:^|[,;\t"])(\(\d[\d,]*\.\d+\))')  # As spreadsheets write negatives.
+_SPELLINGS = {
+    "true": "1",
+    "false": "0",
+    "1.#inf": "inf",
+    "-1.#inf": "-inf",
+    "1.#qnan": "nan",
+    "-1.#ind": "nan",
+}
+
+Rows = list[list[str]]
+
+
+@dataclass(frozen=True)
+class Printed:
+    """`step` is the unit of the last decimal place, to which the values were rounded."""
+
+    values: np.ndarray
+    step: float
+
+
+def decoded(data: bytes) -> str | None:
+    """None for bytes that are not text."""
+    wide = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    for encoding in ("utf-16",) if wide else ("utf-8-sig", "cp1252"):
+        try:
+            text = re.sub(r"\x1b\[[\d;]*m", "", data.decode(encoding)).rstrip("\x1a")
+        except UnicodeDecodeError:
+            continue
+        mostly_ascii = len(text.encode("ascii", "ignore")) >= 0.8 * len(text)
+        if mostly_ascii and not re.search(r"[\x00-\x08\x0e-\x1f\x7f]", text):
+            return text
+    return None
+
+
+def readings(text: str, names: Sequence[str]) -> dict[str, list[Printed]]:
+    """The numbers after each of these names, and under '' those after none.
+
+    Each has one or more readings, for the caller to choose among by count: a comma may be a decimal
+    mark, and a table may have an index. Raises UsageError for a line that is only partly numbers.
+    """
+    found = {}
+    for name, lines in _sections(_from_json(text, names), names).items():
+        ways = [_rows(lines, decimal_comma=False)]
+        if not any("." in line for _, line in lines if not _is_title(_words(line, False))):
+            ways.insert(0, _rows(lines, decimal_comma=True))
+        if own := [_printed(each) for rows in ways if rows for each in _without_indices(rows)]:
+            found[name] = own
+    return found
+
+
+def _from_json(text: str, names: Sequence[str]) -> str:
+    """JSON by output name, or trtexec's --exportOutput, as labelled lines. Other text stays as it is."""
+    try:
+        data = json.loads(text, parse_float=str) if '"' in text[:200] else None
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(data, list) and all(isinstance(e, dict) and {"name", "values"} <= e.keys() for e in data):
+        data = {str(each["name"]): each["values"] for each in data}
+    if isinstance(data, dict) and data.keys() & set(names):
+        return "\n".join(f"{name}: {json.dumps(data[name])}" for name in names if name in data)
+    return text
+
+
+def _sections(text: str, names: Sequence[str]) -> dict[str, list[tuple[int, str]]]:
+    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    heading = re.compile(rf"(?<![\w.])({choices})(?![\w.])")
+    sections: dict[str, list[tuple[int, str]]] = {}
+    current = ""
+    for number, line in enumerate(text.replace("\u2212", "-").splitlines(), 1):
+        line = _LOG_PREFIX.sub("", line)
+        bare = _DRESSING.sub(" ", line)
+        label = line[: max(line.rfind(":"), line.rfind("="), 0)]
+        found = heading.search(label) or (heading.search(line) if _is_title(_words(bare, False)) else None)
+        # Outputs may be called "495", and such a name must be set off from the values.
+        if found and (
+            not _NUMBER.fullmatch(found[1]) or (line.strip().startswith(f"{found[1]}:") and len(found[1]) > 2)
+        ):
+            current = found[1]
+        if not line.lstrip().startswith(("# ", "//")):
+            sections.setdefault(current, []).append((number, re.split("[:=]", bare)[-1]))
+    return sections
+
+
+def _words(line: str, decimal_comma: bool) -> list[str]:
+    words = re.findall(r"""[^\s;|\[\](){}"']+""" if decimal_comma else r"""[^\s,;|\[\](){}"']+""", line)
+    return [_SPELLINGS.get(word.lower(), word) for word in words]
+
+
+def _is_title(words: Sequence[str]) -> bool:
+    return not any("." in word and _NUMBER.fullmatch(word) for word in words[:1]) and 2 * sum(
+        bool(_NUMBER.fullmatch(word)) for word in words
+    ) <= len(words)
+
+
+def _rows(lines: Sequence[tuple[int, str]], decimal_comma: bool) -> Rows:
+    """With a decimal comma, no rows unless every number can be read so."""
+    rows = []
+    for number, line in lines:
+        words = _words(line, False)
+        if ("..." in words or "\u2026" in words) and all(
+            _NUMBER.fullmatch(w) or w in "...\u2026" for w in words
+        ):
+            raise UsageError(f"line {number} leaves values out with '...'. Print them all, or save a .npy.")
+        if _is_title(words):
+            continue
+        if odd := next((word for word in words if not _NUMBER.fullmatch(word)), None):
+            raise UsageError(f"line {number} has '{odd[:40]}' among its numbers.")
+        if bracketed := _BRACKETED.search(line):
+            raise UsageError(f"line {number} has '{bracketed[1]}', which may be negative. Use a minus sign.")
+        if decimal_comma:
+            words = _words(line, True)
+            if not all(map(_COMMA_NUMBER.fullmatch, words)):
+                return []
+        rows.append([word.replace(",", ".") for word in words])
+    return rows
+
+
+def _without_indices(rows: Rows) -> Iterator[Rows]:
+    """Without a header or a first column that merely counts, if there is one; then as they are."""
+
+    def counts(words: Sequence[str]) -> bool:
+        return len(words) > 0 and any(
+            list(words) == [str(i + start) for i in range(len(words))] for start in (0, 1)
+        )
+
+    for body in ([rows[1:]] if len(rows) > 1 and counts(rows[0]) else []) + [rows]:
+        if all(len(row) > 1 for row in body) and counts([row[0] for row in body]):
+            yield [row[1:] for row in body]
+        yield body
+
+
+def _printed(rows: Rows) -> Printed:
+    words = [word for row in rows for word in row]
+    # Formats such as %g drop trailing zeros, so only the finest place says how values were rounded.
+    places = []
+    for word in words:
+        digits, _, exponent = word.lower().partition("e")
+        if "." in digits:
+            places.append(len(digits.partition(".")[2]) - int(exponent[:6] or 0))
+    step = 10.0 ** -min(max(places), 300) if places and max(places) > 0 else 0.0
+    return Printed(np.array(list(map(float, words))), step)
