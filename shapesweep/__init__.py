@@ -9,6 +9,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shapesweep.api.compare import compare as compare
+    from shapesweep.api.demo import demo as demo
+    from shapesweep.api.diff import diff as diff
     from shapesweep.api.doctor import doctor as doctor
     from shapesweep.api.inspection import inspect as inspect
     from shapesweep.api.sweeps import Sweep as Sweep
@@ -26,6 +29,9 @@ _HOMES = {
     "api.sweeps": ("run", "load", "Sweep"),
     "api.inspection": ("inspect",),
     "api.doctor": ("doctor",),
+    "api.demo": ("demo",),
+    "api.diff": ("diff",),
+    "api.compare": ("compare",),
     "shapes.safe": ("SafeRanges", "Verdict"),
     "errors": ("ShapesweepError", "UsageError", "MachineError"),
 }

@@ -1,6 +1,6 @@
 """Compares all outputs of a probe, allowing for the near-ties that rounding may break either way.
 
-A swap is never free. It costs the gap between the reference's own scores, over their spread, and that
+A swap is never free. It costs the gap between the reference's own scores, over their magnitude, and that
 cost is held to the same gate as any other error.
 """
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shapesweep.analysis.metrics import measure
+from shapesweep.analysis.metrics import MASKED, measure
 from shapesweep.analysis.verdicts import needed
 from shapesweep.records.trials import Measurement
 
@@ -100,11 +100,11 @@ def _badness(measurement: Measurement) -> float:
     return math.inf if measurement.wrong_shape else needed(measurement)
 
 
-def _spread(scores: np.ndarray) -> float:
-    finite = (
-        scores[np.abs(scores) < 9e3] if (np.abs(scores) < 9e3).mean() > 0.1 else scores[np.isfinite(scores)]
-    )
-    return float(np.ptp(finite)) or 1.0 if finite.size else 1.0
+def _scale(scores: np.ndarray) -> float:
+    """Rounding grows with the scores' magnitude, however close together they lie. Masked ones are left out."""
+    magnitudes = np.abs(scores[np.isfinite(scores)])
+    unmasked = magnitudes[magnitudes < MASKED]
+    return float((unmasked if 10 * len(unmasked) > len(magnitudes) else magnitudes).max(initial=0)) or 1.0
 
 
 def _index_gap(choice: Choice, got: np.ndarray) -> float:
@@ -115,7 +115,7 @@ def _index_gap(choice: Choice, got: np.ndarray) -> float:
     if not ((picks >= 0) & (picks < choice.scores.shape[-1])).all() or (np.diff(np.sort(picks)) == 0).any():
         return 1.0
     theirs, ours = (np.take_along_axis(choice.scores, i.astype(np.int64), -1) for i in (picks, choice.chosen))
-    gap = np.abs(np.where(theirs == ours, 0, theirs - ours)).max() / _spread(choice.scores)
+    gap = np.abs(np.where(theirs == ours, 0, theirs - ours)).max() / _scale(choice.scores)
     return float(gap) if gap < 1 else 1.0
 
 
@@ -180,13 +180,13 @@ def _features(tables: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.
 
 
 def _standing(choice: Choice, group: int, count: int) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each pick's score and its lead over the first runner-up, both over the spread; and how many may go."""
+    """Each pick's score and its lead over the first runner-up, both over their scale; and how many may go."""
     assert choice.chosen is not None
     if choice.scores is None:
         return np.zeros(count), np.zeros(count), int(count * _LOST_SHARE)
     scores = choice.scores.reshape(-1, choice.scores.shape[-1])[group].astype(np.float64)
     picked = choice.chosen.reshape(-1, count)[group]
-    scores = np.nan_to_num(scores / _spread(choice.scores), posinf=1e9, neginf=-1e9)
+    scores = np.nan_to_num(scores / _scale(choice.scores), posinf=1e9, neginf=-1e9)
     lead = scores[picked] - np.delete(scores, picked).max(initial=-math.inf)
     return scores[picked], lead, min(math.ceil(count * _LOST_SHARE), len(scores) - count)
 
@@ -221,6 +221,4 @@ def _match(
 
 def _plausible(row: np.ndarray, others: np.ndarray) -> bool:
     """A runner-up looks like the other rows. Zeros or garbage in the last row do not."""
-    low, high = others.min(0), others.max(0)
-    margin = np.maximum(high - low, 0.1 * np.abs(others).max(0))
-    return bool(row.any() and ((row >= low - margin) & (row <= high + margin)).all())
+    return bool(row.any() and np.abs(row).max() <= 3 * np.abs(others).max())

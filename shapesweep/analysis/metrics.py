@@ -11,7 +11,7 @@ from shapesweep.shapes.text import shape_text
 
 SHORT_ROW = 8  # Fewer numbers than this can all be near zero by chance.
 _FAINT_ROW = 0.01  # A row is never judged on a scale under this share of the whole output's.
-_MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
+MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
 _WORST = 1e9
 
 
@@ -52,7 +52,7 @@ def _floats(name: str, got: np.ndarray, want: np.ndarray, typical: float) -> Mea
         got, want = got.astype(kind, copy=False), want.astype(kind, copy=False)
         peak = max(float(want.max()), -float(want.min()))
         broken, unmasked = 0, False
-        if not peak < _MASKED or not np.isfinite(got).all():
+        if not peak < MASKED or not np.isfinite(got).all():
             got, want, broken, unmasked = _set_aside(got, want)
             peak = float(np.abs(want).max())
         unit = peak or typical or 1.0
@@ -86,12 +86,12 @@ def _set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """
     magnitude = np.abs(want)
     masked = magnitude > 1e30
-    large = (magnitude >= _MASKED) & ~masked
+    large = (magnitude >= MASKED) & ~masked
     # A fill value stands far from everything else, and hardly varies. Large data does neither.
-    if large.any() and (magnitude < _MASKED).any():
-        apart = magnitude[magnitude < _MASKED].max() < _MASKED / 20
-        masked |= large & bool(apart and np.ptp(magnitude[large]) < _MASKED / 10 and (want[large] < 0).all())
-    agreed = (np.abs(got) >= _MASKED) & (np.sign(got) == np.sign(want))
+    if large.any() and (magnitude < MASKED).any():
+        apart = magnitude[magnitude < MASKED].max() < MASKED / 20
+        masked |= large & bool(apart and np.ptp(magnitude[large]) < MASKED / 10 and (want[large] < 0).all())
+    agreed = (np.abs(got) >= MASKED) & (np.sign(got) == np.sign(want))
     broken = ~np.isfinite(got) & ~masked & ~np.isnan(want)
     aside = masked | broken | np.isnan(want)
     return (

@@ -23,21 +23,10 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 
 # What --like takes from the other run. The backend and its options are what is being compared.
-_REPEATED = (
-    "min",
-    "opt",
-    "max",
-    "dim",
-    "precision",
-    "inputs",
-    "mean",
-    "std",
-    "range",
-    "value",
-    "seed",
-    "tolerance",
-    "ignore_output",
-)
+_REPEATED = {
+    *("min", "opt", "max", "dim", "precision", "grid", "tolerance", "ignore_output", "reference_model"),
+    *("inputs", "mean", "std", "range", "value", "seed"),
+}
 
 
 class Sweep:
@@ -80,6 +69,11 @@ class Sweep:
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        from shapesweep.reporting import report
+
+        return report.notebook(self.findings, self.folder)
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -101,7 +95,8 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     The keywords are the options of `shapesweep run`, with underscores for hyphens. Raises UsageError
     for bad input and MachineError for what this machine cannot do. An interrupt saves results first.
     """
-    from shapesweep.running import sweep
+    from shapesweep.reporting import junit
+    from shapesweep.running import folders, sweep
 
     layers = [textfiles.read_spec(Path(spec)) if spec else {}, {"model": model, **options}]
     chosen = Options.of(*layers)
@@ -124,7 +119,7 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
         ]
         return Planned(rows, dry.notes)
     folder = chosen.folder
-    with sweep.locked(folder):
+    with folders.locked(folder):
         record = journal.Journal(folder)
         try:
             sweep.run(checked, chosen, folder, record, like)
@@ -132,7 +127,9 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
             if record.begun:
                 done = Sweep(folder, record.history(), chosen.strict)
                 done.export()
-                sweep.drop_engines(folder, done.findings)
+                if chosen.junit:
+                    junit.write(done.findings, chosen.junit, chosen.strict)
+                folders.drop_engines(folder, done.findings)
     return done
 
 

@@ -76,6 +76,9 @@ class Device:
             _checked(self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self._stream))
         self.wait()
 
+    def free_memory(self) -> int:
+        return int(_checked(self._cu.cuMemGetInfo()))
+
     def wait(self) -> None:
         _checked(self._cu.cuStreamSynchronize(self._stream))
 

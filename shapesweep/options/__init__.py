@@ -75,6 +75,8 @@ class Options:
     devices: tuple[int, ...] = _option(
         lambda value: tuple(map(read.number(int, 0), read.words(value))), (), local=True
     )
+    ray: str | None = _option(str, local=True)
+    junit: Path | None = _option(read.path, path=True, local=True)
     dry_run: bool = _option(read.switch, False, local=True)
     strict: bool = _option(read.switch, False, local=True)
     progress: bool = _option(read.switch, True, local=True)

@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import socket
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from shapesweep.analysis import causes
-from shapesweep.backends.protocol import BuildOptions, Built, Task
-from shapesweep.models.data import SAMPLE, Recipe
-from shapesweep.models.info import ModelInfo
-from shapesweep.records.sweeps import Lane, Plan
+from shapesweep.backends.protocol import Built, Task
+from shapesweep.models.data import SAMPLE
+from shapesweep.records.sweeps import Lane
 from shapesweep.records.trials import Attempt, Failure
-from shapesweep.running.host import Host, cores
-from shapesweep.running.probing import Order, Prober, Probing
+from shapesweep.running.host import Host
+from shapesweep.running.probing import Order, Prober, Setup
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
 from shapesweep.shapes import text
 from shapesweep.shapes.space import Space
 
 _CALIBRATION_SHAPES = 8
-
-
-@dataclass(frozen=True)
-class Setup:
-    """All that an attempt needs besides its order. It can be pickled and sent to another machine."""
-
-    plan: Plan
-    model: Path
-    reference: ModelInfo
-    recipe: Recipe
-    options: BuildOptions = field(default_factory=BuildOptions)
-    probing: Probing = field(default_factory=Probing)
-    reference_on_gpu: bool = False
-    keep_engines: bool = False
 
 
 class Bench:
@@ -55,13 +39,14 @@ class Bench:
             for lane in plan.lanes
         }
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self.models = {"": setup.model}  # Those that need no converting here, by `Lane.converted`.
         self._unconvertible: dict[str, Failure] = {}
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
     def parses(self, lane: Lane) -> bool:
         """Whether the lane's model converts and parses, which no profile affects."""
         try:
-            model = self._model(lane)
+            model = self.model(lane)
             with self._host.slot() as device, self._start(lane, None, device, cached=False) as worker:
                 worker.call("parse", model, timeout=self._host.timeout)
         except Failed:
@@ -88,7 +73,7 @@ class Bench:
                 f"# {lane.backend} {lane.version} {lane.precision}", *map(" ".join, shapes.items()), file=file
             )
         try:
-            model = self._model(lane, log)
+            model = self.model(lane, log)
             with self._host.slot(alone) as device:
                 begun = time.perf_counter()
                 attempt = self._stages(attempt, order, model, engine, log, device)
@@ -140,13 +125,13 @@ class Bench:
         cache = self._host.scratch / f"cache-{lane.backend}-{lane.precision}" if cached else None
         if cache:
             cache.mkdir(exist_ok=True)
-        task = Task(lane.precision, self._setup.options, max(cores() // self._host.jobs, 1), cache)
+        task = Task(lane.precision, self._setup.options, max(self._host.cpus // self._host.jobs, 1), cache)
         return self._host.compiler(lane.backend, task, log, device)
 
-    def _model(self, lane: Lane, log: Path | None = None) -> Path:
+    def model(self, lane: Lane, log: Path | None = None) -> Path:
         """The model at the lane's precision, converted on first use."""
-        if not lane.converted:
-            return self._setup.model
+        if lane.converted in self.models:
+            return self.models[lane.converted]
         target = self._folder / lane.converted
         with self._locks[lane.converted]:
             if lane.converted in self._unconvertible:
@@ -174,5 +159,5 @@ class Bench:
             if failure.how == "refused":
                 self._unconvertible[lane.converted] = failure
             raise Failed(failure, fatal=True) from None
-        os.makedirs(target.parent.parent, exist_ok=True)
+        target.parent.parent.mkdir(exist_ok=True)
         shutil.move(partial, target.parent)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ class Turns:
         self._loners = 0
 
     @contextmanager
-    def take(self, alone: bool = False, has_room: Any = lambda: True) -> Iterator[None]:
+    def take(self, alone: bool = False, has_room: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """`has_room` is not asked when nobody is inside, as waiting could then free nothing."""
         with self._changed:
             self._loners += alone
@@ -76,13 +76,20 @@ class Host:
     """`timeout` is the seconds that any one call on a worker may take."""
 
     def __init__(
-        self, scratch: Path, timeout: float, jobs: int | None = None, devices: Sequence[int] = ()
+        self,
+        scratch: Path,
+        timeout: float,
+        jobs: int | None = None,
+        devices: Sequence[int] = (),
+        cpus: int | None = None,
     ) -> None:
-        self.scratch, self.timeout = scratch, timeout
+        self.scratch, self.timeout, self.cpus = scratch, timeout, cpus or cores()
         self.devices = visible_devices(devices)
         self.launcher = Launcher()
-        self.trials = Turns(self.launcher.stopped, jobs or cores())
+        self.trials = Turns(self.launcher.stopped, jobs or self.cpus)
         self.gpus = {device: Turns(self.launcher.stopped) for device in self.devices}
+        self.residents = {device: Turns(self.launcher.stopped) for device in self.devices}
+        self.peak_device_memory = 0
         self._load: Counter[str | None] = Counter()
         self._lock = threading.Lock()
         scratch.mkdir(parents=True, exist_ok=True)
@@ -107,6 +114,10 @@ class Host:
             finally:
                 with self._lock:
                     self._load[device] -= 1
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs `function(host, *arguments)` here, as `Cluster.call` does on a node."""
+        return function(self, *arguments)
 
     def warm(self, backend: str | None) -> None:
         """Starts importing a backend, or with None what the reference needs."""

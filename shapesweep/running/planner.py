@@ -15,6 +15,7 @@ from shapesweep.options.textfiles import read_traffic
 from shapesweep.records.journal import Journal
 from shapesweep.records.sweeps import Plan
 from shapesweep.running import lanes, survey
+from shapesweep.running.cluster import Cluster
 from shapesweep.running.evaluator import key
 from shapesweep.running.host import Host
 from shapesweep.running.references import References
@@ -53,12 +54,12 @@ class Planner:
         self,
         subject: Subject,
         options: Options,
-        host: Host,
+        site: Host | Cluster,
         references: References,
         journal: Journal | None,
         notes: list[str],
     ) -> None:
-        self._subject, self._options, self._host, self._references = subject, options, host, references
+        self._subject, self._options, self._site, self._references = subject, options, site, references
         self._journal, self.notes = journal, notes
         self._environment = environment()
         reference = [version for name, version in self._environment.items() if name.startswith("onnxruntime")]
@@ -118,24 +119,21 @@ class Planner:
             return Rule(space.envelope, known, confirmed=False) if known else None
         model = self._subject.model
         task = Task(model.held or "fp32", options.build)
-        name = key(
-            "builder",
-            METHOD,
-            self._subject.digest,
-            backend.name,
-            can.version,
-            options.build,
-            space.signature,
-            space.envelope,
-            space.rules,
-            options.rule_budget,
-        )
+        asked = (self._subject.digest, backend.name, can.version, options.build, options.rule_budget)
+        name = key("builder", METHOD, asked, space.signature, space.envelope, space.rules)
         return self._remembered(
             _BuilderSurvey,
             name,
             lambda: _BuilderSurvey(
-                survey.of_builder(
-                    self._host, backend.name, task, model.path, space, known, self._budget, options.seed
+                self._site.call(
+                    survey.of_builder,
+                    backend.name,
+                    task,
+                    model.path,
+                    space,
+                    known,
+                    self._budget,
+                    options.seed,
                 )
             ),
             lambda each: each.rule is not None and self._settled(each.rule),
@@ -236,5 +234,8 @@ class Planner:
             return "the reference cannot load the model"
         name = key("runs", backend.name, can.version, can.gpu, can.driver, can.cannot_run, options.build)
         return self._remembered(
-            str, name, lambda: lanes.obstacle(self._host, backend, options.build), lambda words: not words
+            str,
+            name,
+            lambda: self._site.call(lanes.obstacle, backend, options.build),
+            lambda words: not words,
         )

@@ -6,14 +6,16 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shapesweep.analysis.verdicts import FAILING, Gate
-from shapesweep.models.data import SAMPLE
+from shapesweep.backends.protocol import BuildOptions
+from shapesweep.models.data import SAMPLE, Recipe
+from shapesweep.models.info import ModelInfo
 from shapesweep.planning import probes
-from shapesweep.records.sweeps import Lane
+from shapesweep.records.sweeps import Lane, Plan
 from shapesweep.records.trials import Probe
 from shapesweep.running.host import Host
 from shapesweep.running.references import References
@@ -21,12 +23,10 @@ from shapesweep.running.workers import Failed, Worker
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.shapes.space import Space
 
-if TYPE_CHECKING:
-    from shapesweep.running.bench import Setup
-
 _AHEAD = 6
 _SUSPECTS = 8  # Shapes that failed elsewhere, tried in an ordinary attempt. A thorough one tries them all.
 _LEAST_EXTRA = 8
+_SMALL_ENGINE = 2**30
 
 Case = tuple[Point, str]
 
@@ -38,6 +38,20 @@ class Probing:
     count: int | None = None
     seconds: float = 15.0
     latency: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that an attempt needs besides its order. It can be pickled and sent to another machine."""
+
+    plan: Plan
+    model: Path
+    reference: ModelInfo
+    recipe: Recipe
+    options: BuildOptions = field(default_factory=BuildOptions)
+    probing: Probing = field(default_factory=Probing)
+    reference_on_gpu: bool = False
+    keep_engines: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,9 @@ class Prober:
         self._gate = Gate(setup.plan.tolerances, order.lane.judged_as)
         self._passed: dict[Point, bool] = {}
         self._done: set[Case] = set()
-        self._loaded = False
+        self._loaded: set[str] = set()
+        self._resident = ExitStack()
+        self._residents = host.residents[device]
         self._planned = [] if order.lane.cannot_run else self._plan()
 
     def _plan(self) -> list[Case]:
@@ -114,7 +130,7 @@ class Prober:
         """Raises Failed if the engine cannot be loaded or released."""
         order, probing = self._order, self._setup.probing
         if not order.lane.cannot_run:
-            self._ready()
+            self._ready(self._planned[0][1] if self._planned else "")
             for case in self._ahead(self._planned):
                 self._probe(*case, timed=probing.latency)
             if not order.exactly and not probing.count:
@@ -144,14 +160,27 @@ class Prober:
                 yield waiting.popleft()
         yield from waiting
 
-    def _ready(self) -> Worker:
-        if self.worker is None:
-            self.worker, self._loaded = self._start(), False
+    def _ready(self, case: str) -> tuple[Worker, str]:
+        """The worker, and the name of its copy of the engine for this case.
+
+        Each setting of the flags has a copy of its own. On TensorRT-RTX 1.6, running one branch of an If
+        at a shape hides the other branch's wrong rows from then on.
+        """
+        worker = self.worker = self.worker or self._start()
+        copy = "" if case.startswith(SAMPLE) else case
         if not self._loaded:
+            self._resident.enter_context(self._residents.take(has_room=lambda: self._gpu_has_room(worker)))
+        if copy not in self._loaded:
             with self._gpu.take():
-                self.device_bytes = self.worker.call("load", self._engine, timeout=self._host.timeout)
-            self._loaded = True
-        return self.worker
+                self.device_bytes = worker.call("load", self._engine, copy, timeout=self._host.timeout)
+            self._host.peak_device_memory = max(self._host.peak_device_memory, self.device_bytes or 0)
+            self._loaded.add(copy)
+        return worker, copy
+
+    def _gpu_has_room(self, worker: Worker) -> bool:
+        """For an engine as large as the largest so far, with its two contexts and its buffers."""
+        needed = 3 * self._host.peak_device_memory
+        return needed < _SMALL_ENGINE or worker.call("free_memory", timeout=self._host.patience) > needed
 
     def _probe(self, point: Point, case: str, timed: bool = False) -> None:
         if (point, case) in self._done:
@@ -168,13 +197,13 @@ class Prober:
             )
 
     def _measured(self, probe: Probe, reference: Path, timed: bool) -> Probe:
-        worker, timeout = self._ready(), self._host.timeout
+        (worker, copy), timeout = self._ready(probe.case), self._host.timeout
         try:
             with self._gpu.take():
-                probe = replace(probe, measurements=worker.call("probe", reference, timeout=timeout))
+                probe = replace(probe, measurements=worker.call("probe", reference, copy, timeout=timeout))
             if timed:
                 with self._gpu.take(alone=True):
-                    median, p95 = worker.call("time", reference, timeout=timeout)
+                    median, p95 = worker.call("time", reference, copy, timeout=timeout)
                 probe = replace(probe, latency_ms=median, latency_p95_ms=p95)
         except Failed as failed:
             if failed.fatal:
@@ -186,3 +215,5 @@ class Prober:
         if self.worker:
             self.worker.close()
         self.worker = None
+        self._loaded.clear()
+        self._resident.close()

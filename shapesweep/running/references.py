@@ -18,7 +18,7 @@ import psutil
 from shapesweep.analysis import causes
 from shapesweep.models.data import Recipe
 from shapesweep.models.info import ModelInfo
-from shapesweep.running.host import Host, cores
+from shapesweep.running.host import Host
 from shapesweep.running.workers import Failed, Worker
 
 _MOST_WORKERS = 8
@@ -47,9 +47,9 @@ class References:
     def __init__(self, host: Host, model: ModelInfo, recipe: Recipe, cuda: bool = False) -> None:
         free = psutil.virtual_memory().available
         weights = sum(file.stat().st_size for file in model.files)
-        count = 1 if cuda else max(min(cores(), _MOST_WORKERS, free // (6 * weights + 2**32)), 1)
+        count = 1 if cuda else max(min(host.cpus, _MOST_WORKERS, free // (6 * weights + 2**32)), 1)
         self._host = host
-        self._arguments = (model, recipe, cuda, max(cores() // count, 1), free // (2 * count))
+        self._arguments = (model, recipe, cuda, max(host.cpus // count, 1), free // (2 * count))
         self._threads = ThreadPoolExecutor(count)
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         self._entries: dict[tuple[Any, ...], _Entry] = {}

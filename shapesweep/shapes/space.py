@@ -37,7 +37,7 @@ def as_points(rows: np.ndarray) -> list[Point]:
 
 
 def inside(rows: np.ndarray, box: Box) -> np.ndarray:
-    return ((rows >= box.min) & (rows <= box.max)).all(axis=1)
+    return np.asarray(((rows >= box.min) & (rows <= box.max)).all(axis=1))
 
 
 def subtract(box: Box, hole: Box) -> list[Box]:

@@ -72,7 +72,8 @@ class OnnxRuntime:
         return Built(standalone=False)
 
     def load(self, engine: Path) -> OnnxRuntimeEngine:
-        return self._parsed or OnnxRuntimeEngine(Path(engine.read_bytes().decode()), self._task)
+        parsed, self._parsed = self._parsed, None
+        return parsed or OnnxRuntimeEngine(Path(engine.read_bytes().decode()), self._task)
 
 
 def backend(task: Task) -> Backend:

@@ -52,6 +52,7 @@ def command(
         Count, _option("Trials at once. Default: one a core; one a GPU for mainline.", "--jobs", "-j")
     ] = None,
     devices: Annotated[Text, _option("GPUs to spread over, such as 0,1.")] = None,
+    ray: Annotated[Text, _option("Run the trials on this Ray cluster.", metavar="ADDRESS")] = None,
     inputs: Annotated[
         Texts, _option("Real samples: .npy, .npz, images, JSON, a script or a folder.", metavar="PATH")
     ] = None,
@@ -89,6 +90,7 @@ def command(
     strict: Annotated[
         bool, _option("Exit 1 unless every shape in the envelope is verified.", "--strict")
     ] = False,
+    junit: Annotated[Path | None, _option("Also write the results as JUnit XML.", metavar="FILE")] = None,
     json: output.Json = False,
 ) -> None:
     """Sweep a model's profiles and precisions. Run again, it resumes."""

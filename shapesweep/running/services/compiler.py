@@ -13,6 +13,7 @@ import numpy as np
 from shapesweep import backends
 from shapesweep.analysis import matching
 from shapesweep.analysis.verdicts import needed
+from shapesweep.backends import cuda
 from shapesweep.backends.protocol import Built, Capabilities, Engine, Refusal, Task
 from shapesweep.errors import MachineError
 from shapesweep.records.trials import Measurement
@@ -30,7 +31,7 @@ class Compiler:
         except (ImportError, OSError) as error:
             raise MachineError(f"The {name} backend cannot be imported: {error}.") from None
         self._network: Any = None
-        self._engine: Engine
+        self._engines: dict[str, Engine] = {}
 
     def capabilities(self) -> Capabilities:
         return self._backend.capabilities()
@@ -44,18 +45,22 @@ class Compiler:
     def build(self, ranges: Mapping[str, InputRange], engine: Path) -> Built:
         return self._backend.build(self._network, ranges, engine)
 
-    def load(self, engine: Path) -> int | None:
-        self._engine = self._backend.load(engine)
-        return self._engine.device_bytes
+    def free_memory(self) -> int:
+        return cuda.Device().free_memory()
+
+    def load(self, engine: Path, copy: str = "") -> int | None:
+        """Copies of an engine share no state. The methods below run the one that they name."""
+        self._engines[copy] = self._backend.load(engine)
+        return self._engines[copy].device_bytes
 
     def infer(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs themselves, from the last set of kernels."""
-        return dict(list(self._engine.infer(feeds).values())[-1])
+        return dict(list(self._engines[""].infer(feeds).values())[-1])
 
-    def probe(self, reference: Path) -> tuple[Measurement, ...]:
+    def probe(self, reference: Path, copy: str = "") -> tuple[Measurement, ...]:
         """Each output's worst measurement over the engine's sets of kernels."""
         feeds, expected = stored.read(reference)
-        results = self._engine.infer(feeds)
+        results = self._engines[copy].infer(feeds)
         if not results:
             raise Refusal("The engine gave no outputs.")
         measured = [
@@ -70,17 +75,16 @@ class Compiler:
             for rivals in zip(*measured, strict=True)
         )
 
-    def time(self, reference: Path) -> tuple[float, float]:
+    def time(self, reference: Path, copy: str = "") -> tuple[float, float]:
         """The median and the 95th percentile, in milliseconds."""
         feeds, _ = stored.read(reference)
-        first = statistics.median(self._engine.time(feeds, 3))
-        times = self._engine.time(feeds, int(min(max(_TIMED_MS / max(first, 1e-3), 10), _TIMED_RUNS)))
+        first = statistics.median(self._engines[copy].time(feeds, 3))
+        times = self._engines[copy].time(feeds, int(min(max(_TIMED_MS / max(first, 1e-3), 10), _TIMED_RUNS)))
         return statistics.median(times), float(np.percentile(times, 95))
 
     def release(self) -> None:
         """Destructors can crash too, and in a service they would."""
-        if hasattr(self, "_engine"):
-            self._engine.close()
-            del self._engine
+        while self._engines:
+            self._engines.popitem()[1].close()
         self._network = None
         del self._backend

@@ -1,0 +1,49 @@
+"""Looking after a run folder."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from shapesweep.analysis.findings import Findings
+from shapesweep.errors import UsageError
+from shapesweep.records.sweeps import Plan
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the run folder if need be, and keeps other sweeps out of it."""
+    lock = FileLock(folder / ".lock")
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise UsageError(f"Another sweep is using {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to the output folder {folder}: {error.strerror}. Choose another --out."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def drop_engines(folder: Path, findings: Findings) -> None:
+    """An engine that turned out wrong must not lie where it could be deployed."""
+    for trial in findings.trials:
+        if trial.failed:
+            (folder / "engines" / f"{trial.id}.engine").unlink(missing_ok=True)
+
+
+def drop_old_models(folder: Path, plan: Plan) -> None:
+    """Conversions of an earlier revision can be large, and one could be deployed by mistake."""
+    current = {lane.precision: Path(lane.converted).parent.name for lane in plan.lanes if lane.converted}
+    for precision, name in current.items():
+        for each in folder.glob(f"models/{precision}-{'[0-9a-f]' * 12}"):
+            if each.name != name:
+                shutil.rmtree(each, ignore_errors=True)

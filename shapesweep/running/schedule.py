@@ -1,0 +1,73 @@
+"""Takes every lane of a plan through its grid, its search and its confirmations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from shapesweep.errors import UsageError
+from shapesweep.records.sweeps import History, Lane, Plan
+from shapesweep.running.evaluator import Evaluator, Spent
+from shapesweep.running.host import Host
+from shapesweep.running.probing import Case
+from shapesweep.running.workers import Stopped
+from shapesweep.shapes.profiles import Profile
+from shapesweep.shapes.text import counted
+
+_THOROUGH_WHEN_EXACT = 16
+
+
+def each_lane(work: Callable[[Lane], str], planned: Sequence[Lane], host: Host) -> list[str]:
+    """All lanes at once. An error or an interrupt ends every worker before it goes on up."""
+    with ThreadPoolExecutor(len(planned)) as threads:
+        futures = [threads.submit(work, lane) for lane in planned]
+        try:
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        except BaseException:
+            host.launcher.stop()
+            raise
+    return [future.result() for future in futures]
+
+
+def sweep_lane(evaluator: Evaluator, profiles: Sequence[Profile], mode: str, keep_engines: bool) -> str:
+    """Returns what was left undone."""
+    name = f"{evaluator.lane.precision} on {evaluator.lane.backend}"
+    # These two modes may not build a profile again, so it gets its dense probes the first time.
+    rebuilds = mode not in ("exact", "like")
+    thorough = 1 if rebuilds else len(profiles) * (len(profiles) <= _THOROUGH_WHEN_EXACT or keep_engines)
+    undone = ""
+    try:
+        try:
+            if not evaluator.begin(profiles, thorough):
+                return ""
+        except Spent:
+            undone = f"{name}: --max-builds left {counted(evaluator.left_out, 'planned profile')} unbuilt."
+        if rebuilds:
+            evaluator.conclude(searching=mode == "auto" and not undone)
+    except Spent:
+        return f"{name}: the search stopped at {len(evaluator.trials)} builds. Raise --max-builds to go on."
+    except Stopped:
+        left = len(set(profiles) - evaluator.trials.keys())
+        what = (
+            f"{counted(left, 'planned profile')} unbuilt"
+            if left
+            else "the search and the last checks unfinished"
+        )
+        return f"{name}: --time-budget left {what}. Run again to go on."
+    return undone
+
+
+def repeated(like: History, lane: Lane, plan: Plan) -> Mapping[Profile, tuple[Case, ...]]:
+    """The other run's trials at this precision, each with its probes. One that never ran gets the usual ones."""
+    if like.plan.signature.axes != plan.signature.axes:
+        theirs, ours = (", ".join(each.signature.axes) for each in (like.plan, plan))
+        raise UsageError(f"--like: that run's axes ({theirs}) are not this model's ({ours}).")
+    attempts = [
+        each for group in like.attempts.values() for each in group if each.precision == lane.precision
+    ]
+    attempts = [each for each in attempts if each.backend == lane.backend] or attempts
+    cases: dict[Profile, dict[Case, None]] = {}
+    for attempt in attempts:
+        cases.setdefault(attempt.profile, {}).update(dict.fromkeys((p.point, p.case) for p in attempt.probes))
+    return {profile: tuple(own) for profile, own in cases.items()}
