@@ -6,14 +6,19 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
+import shapesweep
 from tests.support import COMMAND, ENVIRONMENT, sweep
 
-os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+# The second keeps Ray on loopback.
+RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+os.environ.update(RAY)
 cluster_utils = pytest.importorskip("ray.cluster_utils")
 
 SHAPES = ["x:4x8x16,past:4x8x16", "fp32,fp16"]
@@ -41,17 +46,16 @@ def attempts(folder):
 
 
 def test_statuses_match_a_local_sweep_though_a_node_is_killed(model, cluster):
-    import shapesweep
-
     local = sweep(model("merged_decoder"), max=SHAPES[0], precision=SHAPES[1], out="local")
     flags = ["--max", SHAPES[0], "--precision", SHAPES[1], "--ray", cluster.address, "--out", "ray"]
-    process = subprocess.Popen([*COMMAND, "run", model("merged_decoder"), *flags], env=ENVIRONMENT)
+    process = subprocess.Popen([*COMMAND, "run", model("merged_decoder"), *flags], env=ENVIRONMENT | RAY)
+    deadline = time.monotonic() + 300
     while len({each["host"] for each in attempts("ray")}) < 2 or len(attempts("ray")) < len(local.trials) / 2:
-        assert process.poll() is None
+        assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.02)
     raylet = psutil.Process(cluster.second.all_processes["raylet"][0].process.pid)
     for each in [*raylet.children(recursive=True)[::-1], raylet]:
-        if each.is_running():
+        with suppress(psutil.NoSuchProcess):
             each.send_signal(signal.SIGKILL)
     assert process.wait(300) == 0
 
@@ -65,8 +69,6 @@ def test_statuses_match_a_local_sweep_though_a_node_is_killed(model, cluster):
 
 
 def test_engines_run_on_nodes_with_their_weights_and_samples(model, cluster):
-    import numpy as np
-
     np.save("x.npy", np.random.default_rng(0).random((1, 3, 9, 9), np.float32))
     options = {"max": "2x3x12x12", "backend": "onnxruntime", "grid": "exact", "inputs": "x.npy"}
     result = sweep(model("external_data"), ray=cluster.address, precision="fp32,fp16", **options)

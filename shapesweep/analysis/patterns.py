@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from shapesweep.analysis.verdicts import FAILING, Trial
@@ -81,9 +82,10 @@ def of_profiles(axes: Sequence[str], failing: Sequence[Profile], working: Sequen
         return ""
     everything = [*failing, *working]
     wanted = (1 << len(failing)) - 1
-    traits: dict[int, str] = {}
-    for words, test in _traits(axes, failing, working):
-        traits.setdefault(sum(test(profile) << bit for bit, profile in enumerate(everything)), words)
+    rivals: dict[int, dict[str, str]] = defaultdict(dict)
+    for axis, (words, test) in _traits(axes, failing, working):
+        rivals[sum(test(profile) << bit for bit, profile in enumerate(everything))].setdefault(axis, words)
+    traits = {bits: _either(*by_axis.values()) for bits, by_axis in rivals.items()}
     if wanted in traits:
         return f"when {traits[wanted]}"
     sufficient = [bits for bits in traits if bits and not bits & ~wanted]
@@ -97,7 +99,13 @@ def of_profiles(axes: Sequence[str], failing: Sequence[Profile], working: Sequen
     return ""
 
 
-def _traits(axes: Sequence[str], failing: Sequence[Profile], working: Sequence[Profile]) -> Iterator[Trait]:
+def _either(first: str, *others: str) -> str:
+    return f"{first} (or {joined(others, 'or')}: the trials do not tell which)" if others else first
+
+
+def _traits(
+    axes: Sequence[str], failing: Sequence[Profile], working: Sequence[Profile]
+) -> Iterator[tuple[str, Trait]]:
     """The simplest first. Thresholds are the ends of working profiles, which the search has pushed out."""
 
     def of_axis(name: str, i: int) -> list[list[Trait]]:
@@ -131,4 +139,4 @@ def _traits(axes: Sequence[str], failing: Sequence[Profile], working: Sequence[P
         ]
 
     for tier in zip(*(of_axis(name, index) for index, name in enumerate(axes)), strict=True):
-        yield from itertools.chain(*tier)
+        yield from ((axis, trait) for axis, traits in zip(axes, tier, strict=True) for trait in traits)

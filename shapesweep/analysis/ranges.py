@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -45,8 +45,21 @@ def unproven(trial: Trial, wrong: Iterable[Point]) -> list[Point]:
     return [point for point in wrong if trial.profile.box.holds(point) and point not in trial.shapes]
 
 
+def _outermost(trials: Iterable[Trial], wanted: Callable[[Trial], bool] = lambda trial: True) -> list[Trial]:
+    """The wanted trials whose range lies inside no other's. `wanted` is asked only where it matters."""
+    kept: list[Trial] = []
+    boxes: dict[Box, None] = {}
+    for trial in sorted(trials, key=lambda each: sum(each.profile.min) - sum(each.profile.max)):
+        box = trial.profile.box
+        if (box in boxes or not any(o.holds(box.min) and o.holds(box.max) for o in boxes)) and wanted(trial):
+            kept.append(trial)
+            boxes[box] = None
+    return kept
+
+
 def choose(candidates: Sequence[Trial], space: Space, plan: Plan) -> list[Trial]:
     """Greedy set cover: the fewest that hold the most, the widest first."""
+    candidates = _outermost(candidates)
     ends = as_rows((point for trial in candidates for point in trial.profile.box), space.width)
     pool = np.concatenate([space.sample(most=4096), ends])
     weights = np.where(np.arange(len(pool)) < len(pool) - len(ends), len(ends) + 1, 1)
@@ -134,7 +147,7 @@ def _target(plan: Plan, model_rule: Rule | None, lane: Lane, gpu: str, trials: S
     good = [trial for trial in trials if usable(trial, plan)]
     builder_rule = plan.builder_rules.get(lane.backend)
     space = Space(plan.signature, plan.envelope, [model_rule, builder_rule])
-    chosen = choose([trial for trial in good if not unproven(trial, wrong)], space, plan)
+    chosen = choose(_outermost(good, lambda trial: not unproven(trial, wrong)), space, plan)
     if builder_rule is None and lane.has_limits and not all(trial.status == "verified" for trial in chosen):
         # The builder was not asked about its holes, and no engine ran into them.
         builder_rule = Rule(plan.envelope, accepted=frozenset(p for t in good for p in t.profile.points))
@@ -152,7 +165,7 @@ def _target(plan: Plan, model_rule: Rule | None, lane: Lane, gpu: str, trials: S
         for trial in chosen
     )
     coverage = max(1 - sum(map(space.count, left)) / total, 0) if chosen else 0
-    hazards = _hazards(trials, good, chosen)
+    hazards = _hazards(trials, _outermost(good), chosen)
     return Target(
         lane.backend,
         lane.precision,

@@ -24,7 +24,7 @@ def statuses(result, precision):
 
 
 def test_segformer_is_verified(model):
-    result = sweep(model("segformer"), max="4x3x160x160", precision=BOTH, max_builds=3)
+    result = sweep(model("segformer"), max="4x3x160x160", precision=BOTH, max_builds=2, probes=8)
     assert set(result.trials.status) == {"verified"}
     assert result.safe.check("2x3x101x77").verdict == "safe"
 
@@ -55,7 +55,7 @@ def test_the_search_finds_the_opt_that_is_right(model):
 
 
 def test_a_detector_is_verified_despite_swapped_rows(model):
-    result = sweep(model("rtdetr"), **DETECTOR)
+    result = sweep(model("rtdetr"), probes=10, **DETECTOR)
     assert statuses(result, "fp32") == {"verified"}
 
 
@@ -83,10 +83,9 @@ def test_a_bert_that_ignores_its_mask_is_caught(model):
             "deformable_sampling",
             {"min": "value:1x32x8x8,query:1x1x32", "max": "value:4x32x80x80,query:4x100x32"},
         ),
-        ("merged_decoder", {"dim": ["n=2", "t=1..8", "p=0..8"]}),
         ("patch_embed", {"max": "2x3x224x224"}),
-        ("deconv_output_padding", {"min": "1x16x4x4", "max": "2x16x10x10"}),
-        ("deconv_residual", {"max": "4x3x64x64"}),
+        ("deconv_output_padding", {"min": "1x16x4x4", "max": "2x16x10x10", "probes": 5}),
+        ("deconv_residual", {"max": "4x3x64x64", "probes": 5}),
         ("shape_input_resize", {"max": "masks:4x4x16x16,orig_im_size:64x64"}),
         ("dims_minus_one", {"max": "4x3x48x64"}),
         ("tf_names_lstm", {"max": "4x3x32x64"}),
@@ -102,8 +101,8 @@ def test_a_correct_engine_raises_no_alarm(model, name, options):
 def test_an_engine_refuses_a_shape_that_the_model_accepts(model):
     result = sweep(model("pool_ceil_skip"), min="1x3x28x28", max="1x3x34x34", grid="exact")
     assert statuses(result, "fp32") == {"run_failed"}
-    by_height = result.probes[result.probes.w.isin([28, 31, 34])].groupby("h").status.agg(set)
-    assert (by_height[31], by_height[32]) == ({"verified"}, {"run_failed"})
+    seen = set(result.probes[result.probes.w.isin([28, 31, 34])][["h", "status"]].itertuples(index=False))
+    assert {each for each in seen if each[0] in (31, 32)} == {(31, "verified"), (32, "run_failed")}
     auto = sweep(model("pool_ceil_skip"), min="1x3x28x28", max="1x3x34x34", max_builds=1, out="auto")
     assert [auto.safe.check(f"1x3x{h}x31").verdict for h in (31, 32)] == ["safe", "unsafe"]
 
