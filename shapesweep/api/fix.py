@@ -143,8 +143,9 @@ class _Fixer:
         options = shop.plan.options
         searched = "grid" not in options and "like" not in options and findings.history.undone == ()
         profiles = verifying.serving(findings, trial)
-        # Other backends have no profiles, so there every profile gives the same engine.
-        if not profiles and not searched and shop.lane.backend.startswith("tensorrt"):
+        if not profiles and not shop.lane.backend.startswith("tensorrt"):
+            return None  # Other backends give the same engine for every profile.
+        if not profiles and not searched:
             lane = {"backend": shop.lane.backend, "precision": shop.lane.precision}
             findings = self._sweep("profiles", grid="auto", levels=None, max_builds=_SEARCH_BUILDS, **lane)
             profiles, run = verifying.serving(findings, trial), self._folder / "tried" / "profiles"

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 MODEL = str(HERE / "model.onnx")
 
 Arrays = dict[str, np.ndarray]
+HELD: list[object] = []  # What must not be destroyed before the verdict is out.
 
 
 def arrays(name: str) -> Arrays:
@@ -76,7 +78,7 @@ def is_wrong(case: dict[str, Any], name: str, got: np.ndarray, want: np.ndarray)
 
 
 # --- tensorrt
-def run_tensorrt(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
+def run_tensorrt(case: dict[str, Any]) -> dict[str, Arrays]:
     import ctypes
 
     trt: Any = importlib.import_module(case["backend"].replace("-", "_"))
@@ -232,12 +234,12 @@ def run_tensorrt(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
 
     with stage(case, "probe"):
         results = {name: infer(context) for name, context in contexts.items()}
-    contexts.clear()  # They must go before their engine does.
-    yield from results.items()
+    HELD.extend([logger, runtime, engine, settings, contexts])
+    return results
 
 
 # --- tvm
-def run_tvm(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
+def run_tvm(case: dict[str, Any]) -> dict[str, Arrays]:
     onnx, tvm, relax, frontend = map(
         importlib.import_module, ("onnx", "tvm", "tvm.relax", "tvm.relax.frontend.onnx")
     )
@@ -287,11 +289,11 @@ def run_tvm(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
         result = machine["main"](*(tvm.runtime.tensor(array, device) for array in feeds.values()))
         values = [result] if len(graph.output) == 1 else list(result)
         outputs = [each.numpy() if hasattr(each, "numpy") else np.array(each) for each in values]
-    yield "", {value.name: array for value, array in zip(graph.output, outputs, strict=True)}
+    return {"": {value.name: array for value, array in zip(graph.output, outputs, strict=True)}}
 
 
 # --- onnxruntime
-def run_onnxruntime(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
+def run_onnxruntime(case: dict[str, Any]) -> dict[str, Arrays]:
     ort: Any = importlib.import_module("onnxruntime")
     print("onnxruntime", ort.__version__)
     providers: list[Any] = ["CPUExecutionProvider"]
@@ -303,21 +305,23 @@ def run_onnxruntime(case: dict[str, Any]) -> Iterator[tuple[str, Arrays]]:
     with stage(case, "probe"):
         given = arrays("inputs.npz")
         outputs = session.run(None, {each.name: given[each.name] for each in session.get_inputs()})
-    yield "", {each.name: array for each, array in zip(session.get_outputs(), outputs, strict=True)}
+    return {"": {each.name: array for each, array in zip(session.get_outputs(), outputs, strict=True)}}
 
 
 # --- all
-def main() -> int:
+def main() -> None:
     case = json.loads((HERE / "case.json").read_text(encoding="utf-8"))
     wrong = False
-    for kernels, outputs in globals()[f"run_{case['backend'].split('-')[0]}"](case):
+    for kernels, outputs in globals()[f"run_{case['backend'].split('-')[0]}"](case).items():
         print(f"compare{f' (kernel specialisation: {kernels})' if kernels else ''} ...")
         expected = arrays("expected.npz")
         for name in case["outputs"]:
             wrong |= is_wrong(case, name, outputs[name], expected[name])
     print("FAILED (compare)" if wrong else "PASSED", flush=True)
-    return int(wrong)
+    while HELD and case["stage"] == "release":
+        HELD.pop()
+    os._exit(int(wrong))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

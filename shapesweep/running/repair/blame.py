@@ -43,6 +43,9 @@ def locate(shop: Workshop) -> Blame:
     finished = True
     try:
         search.run()
+        # A small probe may have failed only for what ran before it on the same engine.
+        if search.best is None and shop.move_to_largest():
+            search.run()
     except Spent:
         finished = False
     if search.best is None:

@@ -64,8 +64,10 @@ def objection(before: Findings, after: Findings, trial: Trial) -> str:
     new = twin(after, trial)
     if new is None or after.history.undone:
         return "its sweep did not finish"
-    if new.failed or (new.status == "built" and not after.plan.lane(*_lane(trial)).cannot_run):
+    if new.failed:
         return f"the profile with {_state(after, new)}"
+    if new.status == "built" and not after.plan.lane(*_lane(trial)).cannot_run:
+        return "it builds, but at no shape could it be compared with the original"
     if unproven := set(trial.points(*FAILING)) - set(new.points("verified")):
         return f"it could not be checked at {text.sizes_text(after.plan.signature, min(unproven))}"
     if worse := worsened(before, after):

@@ -22,7 +22,7 @@ from shapesweep.running import folders, lanes, subject
 from shapesweep.running.evaluator import key
 from shapesweep.running.host import Host
 from shapesweep.running.progress import Progress
-from shapesweep.running.repair.symptoms import Outcome, Symptom
+from shapesweep.running.repair.symptoms import Outcome, Symptom, failing_probes
 from shapesweep.running.repair.terms import Cut, Overflow, Piece, Scene
 from shapesweep.running.services import stored
 from shapesweep.running.workers import Failed, Worker
@@ -104,9 +104,21 @@ class Workshop:
         self.machine = can = lanes.describe(host, lane.backend, options.build)
         if can.cannot_run and trial.failed and self.symptom.stage not in ("parse", "build"):
             raise MachineError(f"Trial {trial.id} failed while its engine ran, and here {can.cannot_run}.")
-        self._salt = key(
-            _METHOD, trial.id, self.subject.data_key, point, case, can.version, can.gpu, can.driver
-        )
+        self._salt = key(_METHOD, trial.id, self.subject.data_key, can.version, can.gpu, can.driver)
+
+    def move_to_largest(self) -> bool:
+        """Turns from the smallest failing probe to the largest. False if there is no other."""
+        probes = failing_probes(self.trial)[-1:]
+        if not self.scene.runs or not probes or (probes[0].point, probes[0].case) == self._place:
+            return False
+        self.close()
+        self.scene = replace(self.scene, point=probes[0].point, case=probes[0].case)
+        vars(self).pop("overflows", None)
+        return True
+
+    @property
+    def _place(self) -> tuple[tuple[int, ...], str]:
+        return self.scene.point, self.scene.case
 
     def ask(self, method: str, *arguments: Any) -> Any:
         """Calls the Cutter, in a new process if the reference took the last one down."""
@@ -124,7 +136,7 @@ class Workshop:
             raise
 
     def remembered(self, cls: type[T], question: Any, find: Callable[[], T]) -> T:
-        name = key(self._salt, question)
+        name = key(self._salt, self._place, question)
         if name not in self._journal.facts:
             self._journal.remember(name, codec.encode(find()))
         return codec.decode(cls, self._journal.facts[name])
@@ -156,7 +168,7 @@ class Workshop:
         """At the failing probe."""
         if not self.symptom.output or not self.lane.precision.startswith("fp16"):
             return []
-        return self.overflows_at(self.scene.point, self.scene.case)
+        return self.overflows_at(*self._place)
 
     def overflows_at(self, point: tuple[int, ...], case: str) -> list[Overflow]:
         try:

@@ -39,7 +39,9 @@ class Cutter:
         graphs.sort_nodes(self._model.graph)
         nodes = list(graphs.all_nodes(self._model.graph))
         labels = [graphs.node_label(node) for node in nodes]
+        given = [node.name for node in nodes]
         graphs.name_nodes(self._model.graph)
+        self._given = {node.name: name for node, name in zip(nodes, given, strict=True)}
         self._labels = {node.name: (label, node.op_type) for node, label in zip(nodes, labels, strict=True)}
         self._latest: tuple[tuple[Edit, ...], Tracer] | None = None
         self._half = scene.runs and scene.precision.startswith("fp16")
@@ -185,6 +187,10 @@ class Cutter:
 
     def _save(self, model: ModelProto, target: Path, feeds: Arrays, outputs: Collection[str]) -> None:
         scene = self._scene
+        for node in graphs.all_nodes(
+            model.graph
+        ):  # A compiler words its message otherwise for a nameless node.
+            node.name = self._given.get(node.name, node.name)
         plain = target.with_name("unconverted.onnx") if scene.converts else target
         files.save(model, plain, scene.model.parent)
         if not scene.converts:

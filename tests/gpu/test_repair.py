@@ -1,0 +1,51 @@
+"""`explain` and `fix` on a real GPU. Each test prints what it saw, which `-rA` shows."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+from shapesweep.api.explain import explain
+from shapesweep.api.fix import fix
+from shapesweep.models.graphs import all_nodes
+from tests.support import sweep
+from tests.test_fix import computes_in
+
+pytestmark = pytest.mark.gpu
+
+
+def on_its_own(explanation):
+    script = Path(explanation.reproducer).with_name("reproduce.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    return done
+
+
+def test_the_pow_is_named_and_fixed(model):
+    run = sweep(model("layernorm_overflow"), max="4x64x32", precision="fp16", grid="exact", probes=3)
+    found, fixed = explain(run, progress=False), fix(run, progress=False)
+    print(run, found, fixed, sep="\n\n")
+    assert (found.nodes[0].op, found.nodes[0].role) == ("Pow", "overflows")
+    assert fixed.status == "verified"
+    assert computes_in(fixed.model)["MatMul"] == onnx.TensorProto.FLOAT16
+    assert found.confirmed, on_its_own(found)
+
+
+def test_the_reproducer_of_wrong_rows_fails_on_its_own(model):
+    profile = {"min": "1x1x64x64", "opt": "2x1x64x64", "max": "8x1x64x64"}
+    run = sweep(model("if_flag_resize"), **profile, grid="exact", probes=4)
+    found = explain(run, max_builds=14, progress=False)
+    print(run, found, f"{found.builds} builds", sep="\n\n")
+    done = on_its_own(found)
+    assert done.returncode == 1 and "FAILED (compare)" in done.stdout
+    assert found.confirmed
+
+
+def test_a_detector_with_grid_sample_rewritten_is_verified(model):
+    envelope = {"min": "1x3x128x128", "max": "4x3x320x320"}
+    run = sweep(model("rtdetr"), **envelope, rewrite="grid-sample", grid="exact", probes=6)
+    print(run)
+    assert "GridSample" not in {node.op_type for node in all_nodes(onnx.load(run.findings.plan.source).graph)}
+    assert set(run.trials.status) == {"verified"}
