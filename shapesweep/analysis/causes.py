@@ -30,7 +30,8 @@ _CAUSES = {
     "invalid_profile": r"MIN<=OPT<=MAX|missing values for shape input",
     "invalid_shape": r"violate shape constraints|not self-consistent|[Dd]imension mismatch|dimensions not compatible"
     r"|does not satisfy any optimization|must be conformable|reshape (would change|changes) volume|Shape Error"
-    r"|analyzeShapes|shapeMachine|dimensions with this name|is smaller than K|must be equal for concat",
+    r"|analyzeShapes|shapeMachine|dimensions with this name|is smaller than K|must be equal for concat"
+    r"|follow broadcast rules|must have (the )?same dimensions|out of bounds access|-1 has no solution",
     "cuda_error": r"Cuda Runtime|CUDA error|Cuda Driver",
     "internal_assert": r"Assertion .*failed|CHECK\w*\(.*failed|MyelinCheckException|Check failed",
     "compiler_error": r"Myelin|Internal ?Error",
@@ -40,7 +41,7 @@ _NODE = re.compile(
     r"|(?:constraints:|consistent\.|Error \() ?([^\s(]+): |(\S+) has no runners"
 )
 _WRAPPING = re.compile(
-    r"^.*?Error Code \d+: (?:[A-Za-z ]+ \()?|\s+In \S+ at /\S+?:\d+|\s*Instruction: .*|\[\w+\.(?:h|cpp):\d+: \S+\] ",
+    r"^.*?Error Code \d+: (?:[A-Za-z ]+ \()?|\s*\bIn \S+ at /\S+?:\d+|\s*Instruction: .*|\[\w+\.(?:h|cpp):\d+: \S+\] ",
     re.DOTALL,
 )
 _ORT_WRAPPING = re.compile(

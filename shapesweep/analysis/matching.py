@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shapesweep.analysis.metrics import MASKED, measure
+from shapesweep.analysis.metrics import MASKED, measure, pixels
 from shapesweep.analysis.verdicts import needed
 from shapesweep.records.trials import Measurement
 
@@ -57,8 +57,16 @@ def compare(got: Arrays, expected: Expected) -> list[Measurement]:
         if choice.op.startswith(("Arg", "thr"))
         for name in choice.followers
     }
+    labels = {
+        name
+        for choice in expected.choices
+        if choice.op != "threshold"
+        for name in (*choice.indices, *choice.followers)
+    }
 
     def plainly(name: str, array: np.ndarray, want: np.ndarray) -> Measurement:
+        if name not in labels and (image := pixels(name, array, want, expected.batch)):
+            return image
         return measure(name, array, want, expected.batch, expected.typical.get(name, 0.0), name in rounded)
 
     results = {
@@ -127,10 +135,8 @@ def _aligned(
         return None
     if choice.scores is None:
         groups, count = 1, len(choice.chosen)
-        kept = {
-            n: p for n, p in pairs.items() if p[1].shape[:1] == (count,) and p[0].shape[1:] == p[1].shape[1:]
-        }
-        tables = {n: tuple(a.reshape(1, len(a), math.prod(a.shape[1:])) for a in p) for n, p in kept.items()}
+        tables = {n: table for n, p in pairs.items() if (table := _detections(*p, count))}
+        kept = {n: pairs[n] for n in tables}
     else:
         count = choice.chosen.shape[-1]
         groups = choice.chosen.size // max(count, 1)
@@ -159,6 +165,17 @@ def _aligned(
         for name, (got, _) in tables.items():
             ordered[name][group, partners >= 0] = got[group, partners[partners >= 0]]
     return {name: (ordered[name].reshape(want.shape), want) for name, (_, want) in kept.items()}, worst
+
+
+def _detections(got: np.ndarray, want: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
+    """Both as 1 x rows x columns, if `want` has a row for each pick, perhaps under a batch of 1."""
+    if count not in want.shape or got.ndim != want.ndim:
+        return ()
+    axis = want.shape.index(count)
+    rest = want.shape[axis + 1 :]
+    if any(math.prod(a.shape[:axis]) != 1 for a in (got, want)) or got.shape[axis + 1 :] != rest:
+        return ()
+    return tuple(a.reshape(1, a.shape[axis], math.prod(rest)) for a in (got, want))
 
 
 def _has_rows(shape: tuple[int, ...], groups: int, count: int) -> bool:

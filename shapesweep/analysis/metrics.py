@@ -13,6 +13,7 @@ SHORT_ROW = 8  # Fewer numbers than this can all be near zero by chance.
 _FAINT_ROW = 0.01  # A row is never judged on a scale under this share of the whole output's.
 MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
 _WORST = 1e9
+_LEVELS = 32
 
 
 def blindness(reference: np.ndarray) -> str:
@@ -40,10 +41,38 @@ def measure(
         a.reshape(1, -1) if axis is None else np.moveaxis(a, axis, 0).reshape(batch, -1) for a in (got, want)
     ]
     if want.dtype.kind in "biu":
-        share = float((rows[0] != rows[1]).mean(axis=1).max())
-        largest = float(np.abs(rows[0].astype(np.float64) - rows[1]).max())
-        return Measurement(name, share if rounded else float(share > 0), max_abs=largest)
+        return _integers(name, rows[0], rows[1], rounded)
+    typical = typical if np.isfinite(typical) else 0.0
     return replace(_floats(name, rows[0], rows[1], typical), top1=_top1(name, got, want))
+
+
+def pixels(name: str, got: np.ndarray, want: np.ndarray, batch: int = 1) -> Measurement | None:
+    """Bytes that span many levels are quantities, where rounding moves many by one. None for other outputs."""
+    if want.dtype.name not in ("uint8", "int8") or got.shape != want.shape or not want.size:
+        return None
+    ours, theirs = want.astype(np.float32), got.astype(np.float32)
+    if np.ptp(ours) < _LEVELS:
+        return None
+    beyond_a_step = measure(name, np.where(np.abs(theirs - ours) <= 1, ours, theirs), ours, batch)
+    return replace(measure(name, theirs, ours, batch), peak=beyond_a_step.peak, top1=None)
+
+
+def _integers(name: str, got: np.ndarray, want: np.ndarray, rounded: bool) -> Measurement:
+    wrong = got != want
+    largest = float(np.nan_to_num(np.abs(got.astype(np.float64) - want).max()))
+    if not rounded or not wrong.any():
+        return Measurement(name, float(wrong.any()), max_abs=largest)
+    share = float(wrong.mean(axis=1).max())
+    # A mask that is nearly all background differs little from one that is nothing else.
+    values, counts = np.unique(want, return_counts=True)
+    rare = want != values[counts.argmax()]
+    lost = (wrong & rare).sum(axis=1)
+    lost_share = lost / np.maximum(rare.sum(axis=1), 1)
+    share = max(share, float(lost_share[(lost >= SHORT_ROW) & (lost_share > 0.5)].max(initial=0)))
+    # Buffers start with every bit set, and rounding does not explain that value.
+    blank = 255 if got.dtype == np.uint8 else -1
+    unwritten = 0 if blank in values.tolist() else int((got.astype(np.float64) == blank).sum())
+    return Measurement(name, share, max_abs=largest, nonfinite=unwritten)
 
 
 def _floats(name: str, got: np.ndarray, want: np.ndarray, typical: float) -> Measurement:

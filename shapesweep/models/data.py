@@ -90,6 +90,8 @@ class Recipe:
             return adapted
         if role.kind in ("normal", "image"):
             return _spread(_floats(role, shape, rng, quick), span, tensor.dtype)
+        if span and math.ceil(span[0]) > span[1]:
+            return rng.uniform(*span, shape)
         if span:
             return rng.integers(math.ceil(span[0]), math.floor(span[1]), shape, endpoint=True)
         return self._integers(role, shape, sizes, rng)

@@ -12,7 +12,7 @@ from shapesweep.models.graphs import attribute
 from shapesweep.shapes.profiles import Shape
 
 _WINDOWS = {"Conv", "ConvTranspose", "MaxPool", "AveragePool"}
-# Inference checks all that a runtime would of these, given the two extra checks in `_doubtful`.
+# Inference checks all that a runtime would of these, given the extra checks in `_doubtful`.
 _CHECKED = _WINDOWS | {
     *(
         "Add",
@@ -64,9 +64,24 @@ def _doubtful(node: NodeProto, known: Mapping[str, Shape]) -> bool:
     shape = known.get(node.output[0])
     if shape is None or min(shape, default=1) < 1:
         return True
+    if any(name and name not in known for name in node.input):
+        return True
+    first, second, third = [*(known.get(name, ()) for name in node.input), (), (), ()][:3]
+    if node.op_type == "Conv" and first[1] != second[1] * attribute(node, "group", 1):
+        return True
+    if node.op_type == "ConvTranspose" and (first[1] != second[0] or attribute(node, "output_shape")):
+        return True
     if node.op_type in _WINDOWS:  # A window larger than its input can be inferred as size 1.
         return min(shape[2:]) < 2
     if node.op_type == "Gemm":
-        left, right = known[node.input[0]], known[node.input[1]]
-        return left[1 - attribute(node, "transA", 0)] != right[attribute(node, "transB", 0)]
-    return node.op_type == "Reshape" and math.prod(shape) != math.prod(known[node.input[0]])
+        inner = first[1 - attribute(node, "transA", 0)], second[attribute(node, "transB", 0)]
+        return inner[0] != inner[1] or not _stretches(third, shape)
+    if node.op_type == "PRelu":
+        return not _stretches(second, shape)
+    return node.op_type == "Reshape" and math.prod(shape) != math.prod(first)
+
+
+def _stretches(small: Shape, large: Shape) -> bool:
+    """Whether `small` broadcasts to `large`."""
+    pairs = zip(small[::-1], large[::-1], strict=False)
+    return len(small) <= len(large) and all(a in (1, b) for a, b in pairs)

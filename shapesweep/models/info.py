@@ -107,7 +107,7 @@ def _declared(value: ValueInfoProto) -> tuple[int | str, ...]:
 
 def _dtype(value: ValueInfoProto) -> str:
     element = value.type.tensor_type.elem_type
-    return helper.tensor_dtype_to_np_dtype(element).name if element else ""
+    return helper.tensor_dtype_to_np_dtype(element).name if element in helper.get_all_tensor_dtypes() else ""
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -66,11 +66,23 @@ def _fit(
         conditions += _holes(axes, yes, blamed, conditions)
     if unexplained(conditions).any():
         return None
-    for condition in list(conditions):
+    # An equality is the last to go, or it would be told as two bounds.
+    for condition in sorted(conditions, key=lambda each: isinstance(each, Sum) and each.test == "=="):
         rest = [each for each in conditions if each is not condition]
         if not unexplained(rest).any():
             conditions = rest
-    return tuple(conditions)
+    return tuple(_loosened(each, conditions, no) for each in conditions)
+
+
+def _loosened(condition: Condition, conditions: Sequence[Condition], no: Columns) -> Condition:
+    """An equality that was broken on one side only is a bound."""
+    if not isinstance(condition, Sum) or condition.test != "==" or len(condition.axes) > 1:
+        return condition
+    others = (satisfies(each, no) for each in conditions if each is not condition)
+    alone = condition.value(no)[np.logical_and.reduce([~condition.holds(no), *others])]
+    if (alone > condition.number).all():
+        return replace(condition, test="<=")
+    return replace(condition, test=">=") if (alone < condition.number).all() else condition
 
 
 def _tightest(form: Sum | Product, yes: Columns) -> list[Sum | Product]:
@@ -101,6 +113,10 @@ def _period(axis: str, good: np.ndarray, bad: np.ndarray) -> Period | None:
         early = (goods <= 2) & (bads > goods) & (last_good < first_bad) & (last_good <= 2 * period)
         out = (goods == 0) | early
         if out.all():
+            continue
+        # One gap in a long stretch of good sizes is a hole: nothing says that it comes again.
+        gaps = bad[out[bad % period]]
+        if period > _PLAIN_PERIOD and 2 * out.sum() < period and (not len(gaps) or np.ptp(gaps) < period):
             continue
         also = good[out[good % period]]
         cost = min(out.sum(), (~out).sum()) / 2 + len(also) + math.log2(period) / 4

@@ -6,14 +6,15 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from shapesweep.planning import fitting
 from shapesweep.planning.orders import alternate, scan_order
 from shapesweep.shapes.profiles import Point, moved
-from shapesweep.shapes.rules import Condition, Listed, Period, Rule, Sum
-from shapesweep.shapes.space import Space, as_points, as_rows
+from shapesweep.shapes.rules import Condition, Envelope, Listed, Period, Product, Rule, Sum
+from shapesweep.shapes.space import Space, as_points, as_rows, satisfies
 
 # Whether each point is accepted; None where that could not be found out.
 Oracle = Callable[[Sequence[Point]], Sequence[bool | None]]
@@ -24,6 +25,7 @@ _LEAST_SCANNED = 40  # On each axis: enough sizes in a row to show a period of 3
 _MOST_SCANNED = 4096
 _LEAST_FRESH, _MOST_FRESH = 32, 600
 _ROUNDS = 40
+_MISFITS = 8  # Finding that nothing fits is the slowest outcome of a fit.
 
 
 class Learner:
@@ -50,11 +52,13 @@ class Learner:
         lines = [self._line(anchor, axis) for axis in range(self._space.width)]
         self._ask(alternate(*lines), self._budget / 10, _LEAST_SCANNED * len(lines), self._budget / 2)
         self._ask([*filter(self._space.accepts, hints), *self._corners(self._space)], math.inf)
+        misfits = 0
         for _ in range(_ROUNDS):
             conditions = fitting.fit(self._space.signature.axes, self._rows(True), self._rows(False))
             if conditions is None:
                 # Shapes that differ from a good one on a single axis may yet show what is going on.
-                if not self._ask(self._neighbours(), self._budget / 40, _LEAST_FRESH):
+                misfits += 1
+                if misfits > _MISFITS or not self._ask(self._neighbours(), self._budget / 10, _LEAST_FRESH):
                     break
                 continue
             guess = self._space.narrowed(self._rule(conditions))
@@ -63,7 +67,10 @@ class Learner:
             if all(self.answers[point] in (None, guess.accepts(point)) for point in asked):
                 decided = sum(self.answers[point] is not None for point in asked)
                 if decided >= _LEAST_FRESH // 2 or not self._late():
-                    return self._rule(conditions if self._complete(conditions) else None)
+                    if not (untried := self._untried(guess, conditions, anchor)):
+                        return self._rule(conditions)
+                    if not self._ask(filter(self._space.accepts, untried), self._budget / 4, _LEAST_FRESH):
+                        break
             if self._late():
                 break
         return self._rule(None)
@@ -129,7 +136,18 @@ class Learner:
 
     def _rule(self, conditions: tuple[Condition, ...] | None) -> Rule:
         accepted, rejected = (frozenset(as_points(self._rows(answer))) for answer in (True, False))
-        return Rule(self._space.envelope, conditions or (), conditions is not None, accepted, rejected)
+        return Rule(self._domain(), conditions or (), conditions is not None, accepted, rejected)
+
+    def _domain(self) -> Envelope:
+        """The envelope, short of the sizes that were too large to get any answer: a limit may lie there."""
+        envelope = self._space.envelope
+        decided = [point for point, said in self.answers.items() if said is not None]
+        box = envelope.box
+        for axis in range(self._space.width) if 0 < len(decided) < len(self.answers) else ():
+            reached = max(point[axis] for point in decided)
+            if any(point[axis] > reached for point in self.answers):
+                box = box.with_axis(axis, box.min[axis], min(reached, box.max[axis]))
+        return replace(envelope, box=box)
 
     def _line(self, point: Point, axis: int) -> list[Point]:
         sizes = scan_order(self._space.line(point, axis), point[axis], self._rng)
@@ -139,12 +157,15 @@ class Learner:
         corners = itertools.islice(itertools.product(*zip(*space.box, strict=True)), 16)
         return [point for each in (*corners, space.box.max) if (point := space.snap(each)) is not None]
 
-    def _complete(self, conditions: Sequence[Condition]) -> bool:
-        """Holes without a pattern say nothing about the sizes that were not tried."""
-        axes = self._space.signature.axes
-        irregular = [axes.index(each.axis) for each in conditions if isinstance(each, Listed)]
-        tried = np.concatenate([self._rows(True), self._rows(False)])
-        return all(np.isin(self._space.values(axis), tried[:, axis]).all() for axis in irregular)
+    def _untried(self, guess: Space, conditions: Sequence[Condition], anchor: Point) -> list[Point]:
+        """Holes without a pattern say nothing about other sizes, so each needs an answer of its own."""
+        good, bad = self._rows(True), self._rows(False)
+        points = []
+        for axis in (guess.signature.axes.index(c.axis) for c in conditions if isinstance(c, Listed)):
+            refused = np.setdiff1d(bad[:, axis], guess.values(axis))
+            sizes = np.setdiff1d(self._space.values(axis), np.concatenate([good[:, axis], refused]))
+            points += [moved(anchor, axis, size) for size in sizes[:_MOST_SCANNED].tolist()]
+        return points
 
     def _cheap_first(self, rows: np.ndarray) -> list[Point]:
         """Shuffled, with small shapes likely to come early."""
@@ -152,9 +173,13 @@ class Learner:
         return as_points(rows[np.argsort(cost)])
 
     def _neighbours(self) -> Iterator[Point]:
-        good, bad = self._cheap_first(self._rows(True)), self._cheap_first(self._rows(False))
+        """The anchor with each size that was only ever rejected, which blames that size or clears it."""
+        good, bad = self._rows(True), self._rows(False)
+        anchor = as_points(good[:1])[0]
         mixed = (
-            moved(a, axis, b[axis]) for a, b in zip(itertools.cycle(good), bad[:50]) for axis in range(len(a))
+            moved(anchor, axis, size)
+            for axis in range(len(anchor))
+            for size in np.setdiff1d(bad[:, axis], good[:, axis]).tolist()
         )
         return filter(self._space.accepts, mixed)
 
@@ -168,7 +193,25 @@ class Learner:
         streams = [inside[:100], outside[:100], self._edges(guess, conditions, corners + inside)]
         streams += [self._unseen(guess, axis, inside[:8] + corners) for axis in range(guess.width)]
         fresh = [(point for point in stream if point not in self.answers) for stream in streams]
-        return itertools.chain(corners, self._rivals(conditions), alternate(*fresh))
+        first = (corners, self._rivals(conditions), self._just_beyond(conditions, seed))
+        return itertools.chain(*first, alternate(*fresh))
+
+    def _just_beyond(self, conditions: Sequence[Condition], seed: int) -> Iterator[Point]:
+        """The shapes that miss a limit on several axes by least. A round limit is met by few, mostly square."""
+        limits = [c for c in conditions if isinstance(c, Sum | Product) and len(c.axes) > 1 and c.test != "%"]
+        if not limits:
+            return
+        space = self._space
+        rows = space.sample(most=2048, seed=seed)
+        squares, spatial = rows.copy(), space.signature.spatial
+        squares[:, spatial] = rows[:, spatial[:1]]
+        rows = np.concatenate([squares[space.mask(squares)], rows])
+        sizes = space.signature.sizes(rows.T)
+        for limit in limits:
+            others = [satisfies(each, sizes) for each in conditions if each is not limit]
+            beyond = np.logical_and.reduce([~limit.holds(sizes), *others])
+            _, nearest = np.unique(np.abs(limit.value(sizes) - limit.number)[beyond], return_index=True)
+            yield from as_points(rows[beyond][nearest[:2]])
 
     def _edges(self, guess: Space, conditions: Sequence[Condition], starts: list[Point]) -> Iterator[Point]:
         """Along lines through accepted shapes: the last size inside each limit, and sizes beyond it."""

@@ -14,6 +14,7 @@ from shapesweep.shapes.profiles import InputRange, Point, Profile, Shape
 
 # Names that exporters put on every dynamic dimension alike. They do not make two dimensions one axis.
 PLACEHOLDERS = frozenset({"?", "-1", "*", "None", "none", "unk", "unknown", "dynamic"})
+_MOST_POINTS = 4096
 
 
 @dataclass(frozen=True)
@@ -150,10 +151,22 @@ class Signature:
         """Min, opt and max of every axis. A tied axis may fall as a free one rises."""
         low, opt, high = (self.sizes(point) for point in profile.points)
         if any(set("-%") & set(tie.expression) for tie in self.ties):
-            corners = itertools.product(*map(set, zip(*profile.points, strict=True)))
-            seen = [self.sizes(corner) for corner in itertools.islice(corners, 4096)] + [low, opt, high]
-            low, high = ({axis: pick(s[axis] for s in seen) for axis in opt} for pick in (min, max))
+            seen = [low, opt, high, *map(self.sizes, self._turning_points(profile))]
+            low, high = ({axis: max(pick(s[axis] for s in seen), 0) for axis in opt} for pick in (min, max))
         return low, opt, high
+
+    def _turning_points(self, profile: Profile) -> Iterable[Point]:
+        """Where a tied axis may peak: at corners, or for a remainder within one period of them."""
+        used = {name for tie in self.ties for name in self._formula(tie).names}
+        periodic = any("%" in tie.expression for tie in self.ties)
+        reach = int(_MOST_POINTS ** (1 / max(len(used), 1))) // 2 if periodic else 0
+        columns = [
+            {low, high, *range(low, high + 1)[:reach], *range(high, low - 1, -1)[:reach]}
+            if axis in used
+            else {low}
+            for axis, low, high in zip(self.axes, profile.min, profile.max, strict=True)
+        ]
+        return itertools.islice(itertools.product(*columns), _MOST_POINTS)
 
     def ranges(self, profile: Profile) -> dict[str, InputRange]:
         low, opt, high = self.extremes(profile)

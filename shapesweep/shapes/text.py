@@ -112,7 +112,7 @@ def shapes_text(shapes: Mapping[str, Iterable[object]]) -> str:
 
 
 def _quoted(name: str) -> str:
-    if not re.search(r",|^\s|\s$|:.*[\s;]", name):
+    if not re.search(r"[,\s;]|^:", name):
         return name
     return f'"{name}"' if "'" in name else f"'{name}'"
 

@@ -193,7 +193,10 @@ class TensorRT:
                 with FileLock(f"{timings}.lock"):
                     if timings.exists():
                         cache.combine(config.create_timing_cache(timings.read_bytes()), False)
-                    timings.write_bytes(cache.serialize())
+                    # A worker killed in mid-write must not leave half a cache for later builds.
+                    partial = timings.with_suffix(".partial")
+                    partial.write_bytes(cache.serialize())
+                    partial.replace(timings)
         engine.write_bytes(plan)
         return Built(tuple(library.warnings))
 
