@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from shapesweep.analysis.findings import Findings
 from shapesweep.errors import UsageError
-from shapesweep.options import Options, check_outputs, read, textfiles
+from shapesweep.options import Options, check_outputs, precedence, read, textfiles
 from shapesweep.records import journal
 from shapesweep.records.sweeps import History
 from shapesweep.reporting import summary
@@ -95,10 +95,14 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     The keywords are the options of `shapesweep run`, with underscores for hyphens. Raises UsageError
     for bad input and MachineError for what this machine cannot do. An interrupt saves results first.
     """
+    from shapesweep.models import info
     from shapesweep.reporting import junit
     from shapesweep.running import folders, sweep
 
-    layers = [textfiles.read_spec(Path(spec)) if spec else {}, {"model": model, **options}]
+    layers = [
+        textfiles.read_spec(read.option("spec", read.path, spec)) if spec else {},
+        {"model": model, **options},
+    ]
     chosen = Options.of(*layers)
     like = _history(chosen.like) if chosen.like else None
     if like:
@@ -109,6 +113,10 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
             chosen = replace(
                 chosen, precision=tuple(dict.fromkeys(lane.precision for lane in like.plan.lanes))
             )
+    flags = Options.of({**layers[1], "model": chosen.model})
+    if (flags.min or flags.max) and chosen.dim != flags.dim:
+        moved = precedence.moved_ends(info.read(chosen.model).signature, chosen, flags)
+        chosen = replace(chosen, dim=chosen.dim + moved)
     checked = sweep.check(chosen)
     if chosen.dry_run:
         dry = sweep.dry_run(checked, chosen)
@@ -118,6 +126,8 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
             for each in dry.profiles
         ]
         return Planned(rows, dry.notes)
+    if chosen.junit:
+        folders.check_writable(chosen.junit, "--junit")
     folder = chosen.folder
     with folders.locked(folder):
         record = journal.Journal(folder)
@@ -126,10 +136,10 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
         finally:
             if record.begun:
                 done = Sweep(folder, record.history(), chosen.strict)
+                folders.drop_engines(folder, done.findings)
                 done.export()
                 if chosen.junit:
                     junit.write(done.findings, chosen.junit, chosen.strict)
-                folders.drop_engines(folder, done.findings)
     return done
 
 

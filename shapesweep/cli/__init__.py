@@ -7,6 +7,7 @@ import pkgutil
 import re
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -75,11 +76,20 @@ def main(arguments: list[str] | None = None) -> None:
     # A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, output.interrupt)
+    as_json = "--json" in arguments
     try:
         app(gathered(arguments), prog_name="shapesweep")
     except ShapesweepError as error:
-        output.fail(str(error), error.exit_code, as_json="--json" in arguments)
+        output.fail(str(error), error.exit_code, as_json)
     except output.Interrupted:
-        output.fail(
-            "Interrupted. Results so far are saved, and the same command resumes.", 130, "--json" in arguments
-        )
+        saved = " Results so far are saved, and the same command resumes." * (arguments[:1] == ["run"])
+        output.fail(f"Interrupted.{saved}", 130, as_json)
+    except SystemExit as ending:
+        # typer has refused the command line, and said so on stderr alone.
+        if as_json and ending.code == 2 and (said := getattr(ending.__context__, "format_message", None)):
+            output.error_document(said(), 2)
+        raise
+    except Exception as error:
+        # Python's own exit code, 1, would read as "done, and the answer is no".
+        traceback.print_exc()
+        output.fail(f"shapesweep could not go on: {type(error).__name__}: {error}", 3, as_json)

@@ -51,11 +51,17 @@ def finish(result: Any, ok: bool = True) -> NoReturn:
 
 
 def remark(words: str) -> None:
-    print(words, file=sys.stderr)
+    from shapesweep.reporting.summary import printable
+
+    print(printable(words), file=sys.stderr)
+
+
+def error_document(message: str, code: int) -> None:
+    print(json.dumps({"error": message, "exit_code": code}))
 
 
 def fail(message: str, code: int, as_json: bool) -> NoReturn:
     remark(message if code == 130 else f"Error: {message}")
     if as_json:
-        print(json.dumps({"error": message, "exit_code": code}))
+        error_document(message, code)
     sys.exit(code)

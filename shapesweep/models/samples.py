@@ -133,8 +133,11 @@ def _named(arrays: Arrays, path: Path, signature: Signature) -> Arrays:
 
 
 def _conformed(tensor: Tensor, value: Any, recipe: Recipe) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind not in "biufV":
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(f"input '{tensor.name}' is not an array: {error}") from None
+    if array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float32):
         raise UsageError(f"input '{tensor.name}' must be numbers, but is {array.dtype}.")
     if array.ndim == len(tensor.dims) - 1:
         array = array[None]
@@ -164,7 +167,10 @@ def _image(path: Path, recipe: Recipe, pixels: Pixels) -> Arrays:
         raise UsageError(f"{path} is an image, but input '{tensor.name}' has {channels} channels.")
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file).convert(mode)
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I;16"):  # Converting would clip it to white.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert(mode)
     except (OSError, Image.DecompressionBombError) as error:
         raise UsageError(f"Cannot read the image {path}: {error}.") from None
     wanted = zip((tensor.dims[columns], tensor.dims[rows]), image.size, strict=True)

@@ -96,6 +96,17 @@ def paths(value: Any) -> tuple[Path, ...]:
     return found
 
 
+def files(value: Any) -> tuple[Path, ...]:
+    found = paths(value)
+    if not all(each.is_file() for each in found):
+        raise ValueError("takes a file")
+    return found
+
+
+def existing(value: Any) -> Path:
+    return paths(path(value))[0]
+
+
 def shapes(value: Any) -> tuple[text.ShapeLike, ...]:
     """One shape in any form, or a list of them."""
     single = not isinstance(value, (list, tuple)) or (
@@ -143,12 +154,14 @@ def ranges(value: Any) -> dict[str, tuple[float, ...]]:
 
 def tolerances(value: Any) -> dict[str, float]:
     """By output name; the one for all outputs is under ''."""
-    listed = (
-        value
-        if isinstance(value, Mapping)
-        else [p for each in many(value) for p in re.split(r"(?<=\d),", str(each))]
-    )
-    return {name: number(float, 0)(item) for name, item in assignments(listed)}
+    groups = [value] if isinstance(value, Mapping) else [re.split(r"(?<=\d),", str(e)) for e in many(value)]
+    pairs = [assignments(group) for group in groups]
+    # `0,02` must not be read as 0 and then 2, which would pass anything.
+    if any(
+        not name and item.isdigit() for group in pairs for name, item in group[1:] if isinstance(item, str)
+    ):
+        raise ValueError("takes a number with a decimal point, such as 0.02")
+    return {name: number(float, 0)(item) for group in pairs for name, item in group}
 
 
 def size(value: Any) -> int:

@@ -66,7 +66,7 @@ def polygraphy(ranges: Ranges, target: Target) -> str:
 
 def _onnxruntime(profiles: Sequence[Ranges], target: Target) -> str:
     """It takes several profiles as one list, in which each input's name comes again."""
-    options = {
+    options: dict[str, str] = {
         f"trt_profile_{end}_shapes": ",".join(
             f"{name}:{text.shape_text(getattr(span, end))}"
             for ranges in profiles
@@ -74,18 +74,25 @@ def _onnxruntime(profiles: Sequence[Ranges], target: Target) -> str:
         )
         for end in _ENDS
     }
+    if "--fp16" in _precision_flags(target, "onnxruntime"):
+        options["trt_fp16_enable"] = "True"
     return json.dumps(options, indent=2)
 
 
-def _torch_tensorrt(profiles: Sequence[Ranges], target: Target) -> str:
-    def inputs(ranges: Ranges) -> str:
-        calls = (
-            f"torch_tensorrt.Input(min_shape={s.min}, opt_shape={s.opt}, max_shape={s.max}, name={json.dumps(name)})"
-            for name, s in ranges.items()
+def _torch_tensorrt(signature: Signature, profile: Profile) -> str:
+    """It matches inputs by position and takes them for floats, so each is listed with any other type."""
+    calls, (low, opt, high) = [], signature.extremes(profile)
+    for tensor in signature.inputs:
+        name, span = tensor.name, InputRange(tensor.numbers(low), tensor.numbers(opt), tensor.numbers(high))
+        words = (
+            [f"{end}_shape={getattr(span, end)}" for end in _ENDS]
+            if tensor.dynamic
+            else [f"shape={span.max}"]
         )
-        return f"[{', '.join(calls)}]"
-
-    return "\n".join(map(inputs, profiles))
+        words += [f"dtype=torch.{tensor.dtype}"] * (tensor.dtype != "float32")
+        words += ["is_shape_tensor=True"] * bool(tensor.values)
+        calls.append(f"torch_tensorrt.Input({', '.join(words)}, name={json.dumps(name)})")
+    return f"[{', '.join(calls)}]"
 
 
 def _python(profiles: Sequence[Ranges], target: Target) -> str:
@@ -103,17 +110,18 @@ _FORMATS: dict[str, Callable[[Sequence[Ranges], Target], str]] = {
     "trtexec": lambda profiles, target: "\n".join(trtexec(each, target) for each in profiles),
     "polygraphy": lambda profiles, target: "\n".join(polygraphy(each, target) for each in profiles),
     "onnxruntime": _onnxruntime,
-    "torch-tensorrt": _torch_tensorrt,
     "python": _python,
 }
-FORMATS = (*_FORMATS, "json")
+FORMATS = (*_FORMATS, "torch-tensorrt", "json")
 
 
 def render(form: str, signature: Signature, target: Target, profiles: Sequence[Profile] | None = None) -> str:
     """A target's safe profiles, or others, as text to paste."""
+    chosen = [each.profile for each in target.profiles] if profiles is None else profiles
+    if form == "torch-tensorrt":
+        return "\n".join(_torch_tensorrt(signature, profile) for profile in chosen)
     if form not in _FORMATS:
         raise unknown("format", form, FORMATS)
-    chosen = [each.profile for each in target.profiles] if profiles is None else profiles
     return _FORMATS[form]([_dynamic(signature, profile) for profile in chosen], target)
 
 

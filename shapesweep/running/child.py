@@ -64,21 +64,42 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         send(replies, reply)
 
 
-def spawned() -> None:
+def spawned(lifeline: int | None = None) -> None:
     """A worker in a new interpreter, for platforms that cannot fork. It talks over stdin and stdout."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if lifeline is None:
+        threading.Thread(target=_watch_parent, daemon=True).start()
+    if lifeline is None or _tied(lifeline):
+        serve(requests, replies)
+
+
+def _watch_parent() -> None:
     import psutil
 
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
     parent = psutil.Process().parent()
-
-    def watch() -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
         while parent and parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)
-        os._exit(1)
+    os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
-    serve(requests, replies)
+
+def _tied(lifeline: int) -> bool:
+    """Has Linux kill this whole group when the parent's end closes. False if it has closed already.
+
+    That needs no help from a process that may be stuck in native code.
+    """
+    import fcntl
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    closed = select.poll()
+    closed.register(lifeline)
+    return not closed.poll(0)
 
 
 def fork_server(descriptor: int, preload: list[str]) -> None:
@@ -120,9 +141,6 @@ def _report(descriptor: int, number: int) -> None:
 
 
 def _work(own: list[int], inherited: list[int]) -> None:
-    import fcntl
-    import resource
-
     requests, replies, lifeline, log = own
     try:
         signal.set_wakeup_fd(-1)
@@ -130,17 +148,9 @@ def _work(own: list[int], inherited: list[int]) -> None:
         for each in inherited:
             os.close(each)
         os.setsid()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.dup2(log, 1)
         os.dup2(log, 2)
-        # When the parent's end closes, for whatever reason, the kernel kills this whole group. That
-        # needs no help from a process that may be stuck in native code.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, _F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-        closed = select.poll()
-        closed.register(lifeline)
-        if not closed.poll(0):
+        if _tied(lifeline):
             serve(os.fdopen(requests, "rb"), os.fdopen(replies, "wb"))
     finally:
         os._exit(0)

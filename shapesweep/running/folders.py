@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,18 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def check_writable(file: Path, option: str) -> None:
+    """For a file that is written when the sweep ends, which is too late to find out."""
+    try:
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=file.parent).close()
+    except OSError as error:
+        raise UsageError(f"Cannot write {option} {file}: {error.strerror}.") from None
+    if file.is_dir():
+        raise UsageError(f"{option} takes a file, but {file} is a folder.")
 
 
 def drop_engines(folder: Path, findings: Findings) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from shapesweep.backends.protocol import Task
 from shapesweep.errors import MachineError
+from shapesweep.models.info import digest_files
 from shapesweep.options import Options
 from shapesweep.options.textfiles import read_traffic
 from shapesweep.records.journal import Journal
@@ -120,7 +121,15 @@ class Planner:
         model = self._subject.model
         task = Task(model.held or "fp32", options.build)
         asked = (self._subject.digest, backend.name, can.version, options.build, options.rule_budget)
-        name = key("builder", METHOD, asked, space.signature, space.envelope, space.rules)
+        name = key(
+            "builder",
+            METHOD,
+            asked,
+            digest_files(options.plugin),
+            space.signature,
+            space.envelope,
+            space.rules,
+        )
         return self._remembered(
             _BuilderSurvey,
             name,

@@ -13,6 +13,7 @@ from shapesweep.models.data import Recipe
 from shapesweep.models.info import ModelInfo
 from shapesweep.models.samples import MAX_SAMPLES, Pixels
 from shapesweep.options import Options, check_outputs
+from shapesweep.options.textfiles import read_traffic
 from shapesweep.running.evaluator import key
 from shapesweep.running.host import Host
 from shapesweep.running.workers import Failed
@@ -60,6 +61,8 @@ def read(path: Path, options: Options) -> Subject:
     asked = request.read(signature, options.min, options.opt, options.max, [*pins, *options.dim])
     if not options.inputs:
         asked.envelope()
+    if options.traffic:
+        read_traffic(options.traffic, asked.signature)
     # A copy under test may have lost the very use that tells what an input is.
     roles = {n: r if r.kind != "other" else model.roles[n] for n, r in reference.roles.items()}
     return Subject(

@@ -60,12 +60,16 @@ def _python(call: str, **options: Any) -> subprocess.Popen[bytes]:
 
 
 def _spawn(log: IO[bytes]) -> _Process:
-    process = _python("spawned()", stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+    lifeline = os.pipe() if sys.platform == "linux" else ()
+    call = f"spawned({lifeline[0] if lifeline else None})"
+    process = _python(call, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, pass_fds=lifeline[:1])
     assert process.stdin and process.stdout
 
     def release() -> None:
         process.kill()
         process.wait()
+        for end in lifeline:
+            os.close(end)
 
     return _Process(process.pid, process.stdin, process.stdout, process.poll, release)
 

@@ -49,7 +49,8 @@ def command(
             f"For {target.precision} on {target.backend}. Choose another with --precision or --backend."
         )
     if target.converted:
-        output.remark(f"The model that was tested in {target.precision} is {run / target.converted}.")
+        folder = run if run.is_dir() else run.parent
+        output.remark(f"The model that was tested in {target.precision} is {folder / target.converted}.")
     if not all(each.verified for each in target.profiles):
         output.remark("Built only: accuracy was not checked.")
     if len(target.profiles) > 1:
