@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from shapesweep.api.demo import demo as demo
     from shapesweep.api.diff import diff as diff
     from shapesweep.api.doctor import doctor as doctor
+    from shapesweep.api.explain import explain as explain
+    from shapesweep.api.fix import fix as fix
     from shapesweep.api.inspection import inspect as inspect
     from shapesweep.api.sweeps import Sweep as Sweep
     from shapesweep.api.sweeps import load as load
@@ -31,6 +33,8 @@ _HOMES = {
     "api.doctor": ("doctor",),
     "api.demo": ("demo",),
     "api.diff": ("diff",),
+    "api.explain": ("explain",),
+    "api.fix": ("fix",),
     "api.compare": ("compare",),
     "shapes.safe": ("SafeRanges", "Verdict"),
     "errors": ("ShapesweepError", "UsageError", "MachineError"),

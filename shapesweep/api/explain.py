@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from shapesweep.analysis.verdicts import Trial, needed
+from shapesweep.api import evidence
 from shapesweep.api.sweeps import PathLike, Sweep, load
 from shapesweep.errors import MachineError, UsageError
 from shapesweep.options import read
 from shapesweep.records.files import write_text
 from shapesweep.reporting import reproducer
-from shapesweep.running.repair import blame, evidence, symptoms, workshop
+from shapesweep.running.repair import blame, symptoms, workshop
 from shapesweep.running.repair.blame import Blame, Culprit
 from shapesweep.running.repair.workshop import Workshop
 from shapesweep.running.workers import Failed

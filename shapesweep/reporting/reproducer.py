@@ -10,10 +10,10 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from shapesweep.backends.protocol import BuildOptions
 from shapesweep.records.files import write_text
 from shapesweep.records.sweeps import Lane
 from shapesweep.reporting import snippets
@@ -21,6 +21,9 @@ from shapesweep.shapes import text
 from shapesweep.shapes.axes import PLACEHOLDERS
 from shapesweep.shapes.profiles import InputRange
 from shapesweep.shapes.safe import Target
+
+if TYPE_CHECKING:
+    from shapesweep.backends.protocol import BuildOptions
 
 MODEL, SCRIPT = "model.onnx", "reproduce.py"
 FILES = (f"{MODEL}*", SCRIPT, "case.json", "*.npz", "input-*.bin", "README.md", "environment.md")

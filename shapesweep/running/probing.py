@@ -26,6 +26,7 @@ from shapesweep.shapes.space import Space
 _AHEAD = 6
 _SUSPECTS = 8  # Shapes that failed elsewhere, tried in an ordinary attempt. A thorough one tries them all.
 _LEAST_EXTRA = 8
+_HOPELESS = 3
 _SMALL_ENGINE = 2**30
 
 Case = tuple[Point, str]
@@ -133,6 +134,8 @@ class Prober:
             self._ready(self._planned[0][1] if self._planned else "")
             for case in self._ahead(self._planned):
                 self._probe(*case, timed=probing.latency)
+                if self._hopeless():
+                    break
             if not order.exactly and not probing.count:
                 if order.thorough and all(self._passed.values()):
                     points = probes.dense(self._space, order.profile.box, self._setup.recipe.seed)
@@ -140,6 +143,11 @@ class Prober:
                 self._explore(self._cases(probes.tracing(self._space, order.profile.box, self._passed)))
         if self.worker:
             self.worker.call("release", timeout=self._host.timeout)
+
+    def _hopeless(self) -> bool:
+        """An engine that has refused every shape so far is not worth a new process for each of the rest."""
+        refused = all(each.failure and each.failure.how == "refused" for each in self.probes)
+        return refused and self.worker is None and len(self._passed) >= _HOPELESS
 
     def _explore(self, cases: Iterable[Case], until_wrong: bool = False) -> None:
         deadline = time.monotonic() + self._setup.probing.seconds

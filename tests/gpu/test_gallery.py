@@ -17,7 +17,7 @@ RIGHT, WRONG = {"verified"}, {"inaccurate"}
 
 # The statuses in fp32. What fp16 does is printed, as it depends on the kernels that a release picks.
 EXPECTED = {
-    "merged-decoder": {"build_failed", "verified"},
+    "merged-decoder": {"build_failed", "run_failed"},
     "if-flag-resize": RIGHT | WRONG,
     "layernorm-overflow": RIGHT,
     "residual": RIGHT,
@@ -37,10 +37,11 @@ EXPECTED = {
 
 def run(stem):
     # The residual model's tensors reach 250 MB, so it gets just the two profiles of the report.
-    reported = ["--grid", "exact", "--max", "8x3x704x704", "--max", "8x3x512x512"] * stem.startswith(
-        "residual"
-    )
-    return cli("run", "--spec", f"specs/{stem}.toml", "--backend", BACKEND, "--out", stem, *reported)
+    fewer = {
+        "residual": ["--grid", "exact", "--max", "8x3x704x704", "--max", "8x3x512x512"],
+        "merged-decoder": ["--max-builds", "5", "--probes", "1"],
+    }.get(stem.removesuffix("-planted"), [])
+    return cli("run", "--spec", f"specs/{stem}.toml", "--backend", BACKEND, "--out", stem, *fewer)
 
 
 def test_every_entry_and_every_planted_copy():

@@ -10,6 +10,10 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from shapesweep.models.graphs import Index, all_nodes, attribute
 
+# A mixed model of ours says what it is, since most of its weights may have had to stay in fp32.
+MARK = "shapesweep.precision"
+_MARKED = ("fp16", "bf16", "int8", "fp8")
+
 _FLOATS: dict[int, str | None] = {
     TensorProto.FLOAT: None,
     TensorProto.DOUBLE: None,
@@ -30,6 +34,8 @@ def held_precision(model: ModelProto) -> str | None:
 
     Integer quantisation of any width counts as "int8". No tensor's data is read.
     """
+    if marked := [each.value for each in model.metadata_props if each.key == MARK and each.value in _MARKED]:
+        return marked[0]
     index = Index(model.graph)
     nodes = list(all_nodes(model.graph))
     quantised = [node for node in nodes if any(part in node.op_type for part in _QUANTISED)]

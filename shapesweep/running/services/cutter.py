@@ -18,10 +18,11 @@ from shapesweep.backends.protocol import Refusal
 from shapesweep.models import branches, files, graphs, precisions, rewrites, selections
 from shapesweep.models.branches import Edit
 from shapesweep.models.cutting import Cuttable, Node
+from shapesweep.models.precisions import held
 from shapesweep.records.trials import Measurement
 from shapesweep.running.repair.terms import Cut, Overflow, Piece, Scene
 from shapesweep.running.services import overflows, stored
-from shapesweep.running.services.reference import _choice
+from shapesweep.running.services.reference import choice_made
 from shapesweep.running.services.tracing import Arrays, Tracer, inferred_types
 from shapesweep.shapes.profiles import InputRange, Point, moved
 
@@ -179,7 +180,7 @@ class Cutter:
             large = (name for name in cut if overflows.peak(outputs[name]) > overflows.HALF_MAX)
             blind |= {name: "too large" for name in large if not harmful}
         # Integers on the way to an output may have been rounded from floats, so a few may flip.
-        choices = [*(_choice(each, values) for each in chosen), Choice("threshold", (), cut)]
+        choices = [*(choice_made(each, values) for each in chosen), Choice("threshold", (), cut)]
         return Expected(outputs, self._batch(), choices, blind=blind)
 
     def _batch(self) -> int:
@@ -243,7 +244,7 @@ class Cutter:
         except precisions.ConversionError as error:
             raise Refusal(str(error)) from error
         model = onnx.load(target, load_external_data=False)
-        model.metadata_props.add(key="shapesweep.precision", value=scene.precision)
+        model.metadata_props.add(key=held.MARK, value=scene.precision)
         target.write_bytes(model.SerializeToString())
 
     def rewrite(self, target: Path, name: str, labels: Collection[str] | None) -> list[str]:

@@ -80,7 +80,7 @@ class Reference:
                 for n, a in outputs.items()
                 if metrics.measure(n, again[n], a).error > 1e-4
             }
-        choices = [_choice(each, {**feeds, **results}) for each in self._model.selections]
+        choices = [choice_made(each, {**feeds, **results}) for each in self._model.selections]
         typical = self._typical(sizes, case, outputs, blind)
         unmasked = self._unmasked(feeds, {name: a for name, a in outputs.items() if name not in blind})
         return stored.write(
@@ -167,7 +167,7 @@ class Reference:
         return typical
 
 
-def _choice(selection: Selection, results: Arrays) -> Choice:
+def choice_made(selection: Selection, results: Arrays) -> Choice:
     chosen, scores = results.get(selection.chosen), results.get(selection.scores)
     if chosen is not None and scores is not None:
         if chosen.ndim < scores.ndim:
