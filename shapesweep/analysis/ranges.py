@@ -41,8 +41,9 @@ def suspects(trials: Iterable[Trial]) -> list[Point]:
 
 
 def unproven(trial: Trial, wrong: Iterable[Point]) -> list[Point]:
-    """The shapes that failed on another engine, and that this one holds but was not tried at."""
-    return [point for point in wrong if trial.profile.box.holds(point) and point not in trial.shapes]
+    """The shapes that failed on another engine, and that this one holds but was not seen to get right."""
+    held = (point for point in wrong if trial.profile.box.holds(point))
+    return [point for point in held if trial.shapes.get(point) not in ("verified", "invalid")]
 
 
 def _outermost(trials: Iterable[Trial], wanted: Callable[[Trial], bool] = lambda trial: True) -> list[Trial]:
@@ -160,7 +161,7 @@ def _target(plan: Plan, model_rule: Rule | None, lane: Lane, gpu: str, trials: S
             trial.status == "verified",
             min(space.count(trial.profile.box) / total, 1),
             frozenset(trial.points("verified")),
-            capped=bool(trial.points("skipped")),
+            capped=bool(trial.points("skipped")) or trial.shapes.get(trial.profile.max) == "inconclusive",
         )
         for trial in chosen
     )

@@ -25,6 +25,7 @@ GATES = {
 PEAK_ALLOWANCE = 2  # One element may be off by this many gates, of its row's largest.
 
 FAILING = ("crashed", "timeout", "run_failed", "inaccurate")  # Of a probe, the gravest first.
+_SHAPE_ORDER = (*FAILING, "invalid", "skipped", "verified", "inconclusive", "ignored")
 _PROBE_ORDER = (*FAILING, "verified", "inconclusive", "ignored", "invalid", "skipped")
 
 
@@ -103,7 +104,9 @@ class Trial:
         """Each shape's worst status over its cases."""
         worst: dict[Point, str] = {}
         for probe, status in self.probes:
-            worst[probe.point] = min(status, worst.get(probe.point, status), key=_PROBE_ORDER.index)
+            # A sample that the model rejects says nothing about its shape.
+            if status != "invalid" or not probe.case.startswith("sample "):
+                worst[probe.point] = min(status, worst.get(probe.point, status), key=_SHAPE_ORDER.index)
         return worst
 
     def points(self, *statuses: str) -> list[Point]:

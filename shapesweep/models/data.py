@@ -115,7 +115,8 @@ class Recipe:
         if role.kind == "position":
             masks = [t.shape(sizes)[-1] for t in self.signature.inputs if self.roles[t.name].kind == "mask"]
             positions = np.arange(shape[-1]) + max(max(masks, default=0) - shape[-1], 0)
-            return np.broadcast_to(np.minimum(positions, limit - 1 if limit else positions), shape).copy()
+            # Not held inside their table: a sequence that outruns it fails in production too.
+            return np.broadcast_to(positions, shape).copy()
         return rng.integers(0, max(limit or 2, 1), shape)
 
     def _lengths(self, rows: int, size: int, whole: bool = False) -> np.ndarray:

@@ -113,7 +113,7 @@ def _role(tensor: Tensor, signature: Signature, index: Index, sampled: bool) -> 
     if "size" in name and tensor.dims[-1:] == (2,) and limit is None:
         images = [each.dims[-2:] for each in signature.inputs if len(each.dims) == 4]
         return Role("size", axes=images[0]) if images else Role("other")
-    if "position" in name and rank:
+    if "position" in name and "type" not in name and rank:
         return Role("position", limit)
     return Role("index", limit) if limit is not None else Role("other")
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from shapesweep.shapes.profiles import Box, Profile, at_most
+from shapesweep.shapes.profiles import Box, Point, Profile, at_most
 from shapesweep.shapes.space import Space, subtract
 
 _SPARE = 16  # Builds that explaining a failure leaves for covering the space.
@@ -27,13 +27,14 @@ class Trials(Protocol):
         """How many more profiles may be built."""
 
 
-def cover(space: Space, trials: Trials) -> None:
-    _Search(space, trials).run()
+def cover(space: Space, trials: Trials, hints: Sequence[Point] = ()) -> None:
+    """`hints` are shapes to start from in a region whose corners and middle all fail."""
+    _Search(space, trials, hints).run()
 
 
 class _Search:
-    def __init__(self, space: Space, trials: Trials) -> None:
-        self._space, self._trials = space, trials
+    def __init__(self, space: Space, trials: Trials, hints: Sequence[Point]) -> None:
+        self._space, self._trials, self._hints = space, trials, hints
 
     def run(self) -> None:
         space = self._space
@@ -101,7 +102,9 @@ class _Search:
         ]
         if known:
             return max(known, key=lambda each: (self._space.count(each.box), each.opt))
-        points = (self._space.snap(point, region) for point in (region.max, region.min, region.middle))
+        hinted = itertools.islice(filter(region.holds, self._hints), 2)
+        starts = (region.max, region.min, region.middle, *hinted)
+        points = (self._space.snap(point, region) for point in starts)
         return next(filter(self._works, (Profile(p, p, p) for p in points if p is not None)), None)
 
     def _push(self, profile: Profile, axis: int, region: Box, up: bool) -> Profile:

@@ -30,9 +30,14 @@ def discover(request: Request, oracle: Oracle) -> Signature:
         if base is None:
             continue
         needed = {tie.axis for tie in tied.ties if _needed(tie, base, oracle)}
-        if ties not in options or ties[-1].axis in needed:
+        summed = ties[-1] if ties in options else None
+        if summed is None or summed.axis in needed or _least(summed, base, oracle):
             declared = tuple(replace(tie, required=tie.axis in needed) for tie in signature.ties)
-            found = [replace(tie, required=True) for tie in ties if tie.axis in needed]
+            found = [
+                replace(tie, required=tie.axis in needed)
+                for tie in ties
+                if tie.axis in needed or tie == summed
+            ]
             return replace(signature, ties=declared).tied(found)
     return signature
 
@@ -83,3 +88,14 @@ def _needed(tie: Tie, base: Mapping[str, int], oracle: Oracle) -> bool:
     size = base[tie.axis]
     others = sorted({size - 1, size + 1, size // 2, size * 2, size + 32} - {0, 1, size})
     return all(oracle([{**base, tie.axis: other}])[0] is False for other in others if other > 0)
+
+
+def _least(tie: Tie, base: Mapping[str, int], oracle: Oracle) -> bool:
+    """Whether the sum is the smallest size that works. Transformers 5 lets a mask run on past its end."""
+    size = base[tie.axis]
+    parts = tie.expression.split(" + ")
+    if oracle([{**base, tie.axis: size - 1}])[0] is not False:
+        return False
+    # A fixed minimum that happens to equal the sum would not move with the parts.
+    grown = [{**base, part: base[part] + 1} for part in parts]
+    return all(list(oracle([each, {**each, tie.axis: size + 1}])) == [False, True] for each in grown)

@@ -79,6 +79,7 @@ class Journal:
                 with self.path.open("ab") as file:
                     file.write(b"\n" * self._torn + lines.encode())
             except OSError as error:
+                self._torn = True
                 raise MachineError(f"Cannot write {self.path}: {error.strerror}.") from None
             self._torn = False
             for record in records:

@@ -36,9 +36,10 @@ def _answer(findings: Findings, targets: Sequence[Target]) -> list[str]:
     for index, each in enumerate(target.profiles[:_PROFILES] if signature.axes else ()):
         lines.append(f"  {wording.profile_line(findings, each)}")
         flags = snippets.flags(signature, each.profile)
-        lines += (
-            [f"    {flags}"] if len(flags) < 3 * _WIDTH and (index == 0 or len(target.profiles) <= 2) else []
-        )
+        if index == 0 or len(target.profiles) <= 2:
+            lines.append(
+                f"    {flags if len(flags) < 3 * _WIDTH else '`shapesweep ranges` prints its flags.'}"
+            )
     if len(target.profiles) > _PROFILES:
         lines.append(f"  and {len(target.profiles) - _PROFILES} more, which `shapesweep ranges` lists")
     return lines + [_wrapped(words, "  ") for words in [wording.gaps(findings, target)] if words]
@@ -58,9 +59,9 @@ def render(findings: Findings, folder: Path) -> str:
     notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
     tested = wording.artefacts(findings)
     closing = [wording.evidence(findings), f"Results for {wording.title(findings)} are in {folder}"]
-    closing += [f"The files that were tested: {', '.join(str(folder / each) for each in tested[:3])}"] * bool(
-        tested
-    )
+    closing += [
+        f"Deploy the very files that were swept: {', '.join(str(folder / each) for each in tested[:3])}"
+    ] * bool(tested)
     sections = [
         [*answers, *(_wrapped(words) for words in (*wording.rules(findings), *cautions) if words)],
         failures,

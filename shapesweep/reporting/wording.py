@@ -128,6 +128,12 @@ def rules(findings: Findings) -> list[str]:
         if rule.conditions or rule.rejected or not rule.confirmed:
             stricter = " is stricter than the model, and" if rule.confirmed else ""
             lines.append(_rule(f"The builder ({backend}){stricter}", rule, ""))
+    if plan.signature.axes:
+        lines += [
+            f"The builder ({backend}) was not asked which shapes it accepts, so only min, opt and max are known."
+            for backend in {t.backend: None for t in findings.safe.targets if t.builder_rule and t.profiles}
+            if backend not in plan.builder_rules
+        ]
     return lines
 
 
@@ -195,6 +201,13 @@ def accuracy(findings: Findings) -> list[str]:
             lines.append(
                 f"{label(findings, [target])} would pass at a tolerance of {least:.1e} (gate {limit:g}){agreement}"
             )
+    overflowing = {
+        trial.attempt.precision: None
+        for trial in findings.trials
+        if trial.status == "built" and any("may cause overflow" in each for each in trial.attempt.warnings)
+    }
+    if overflowing:
+        lines.append(f"The builder warns that {joined(list(overflowing))} may overflow; only a GPU can tell")
     blind: dict[str, Counter[str]] = defaultdict(Counter)
     for each in (m for trial in findings.trials for probe, _ in trial.probes for m in probe.measurements):
         blind[each.output][each.blind] += 1

@@ -89,13 +89,20 @@ class Evaluator:
         for _ in range(_CONFIRMATION_ROUNDS):
             try:
                 if searching and not spent:
-                    search.cover(self.space, self)
+                    search.cover(self.space, self, self._promising())
             except Spent:
                 spent = True
             if not self._confirm():
                 break
         if spent:
             raise Spent
+
+    def _promising(self) -> list[tuple[int, ...]]:
+        """Shapes that were right on an engine that was wrong elsewhere, and wrong on none."""
+        passed = {
+            point for trial in self.trials.values() if trial.failed for point in trial.points("verified")
+        }
+        return sorted(passed - self._wrong)
 
     def _confirm(self) -> bool:
         """Builds the best profiles again, with no shared cache, and probes them densely. False if none needed it."""
@@ -104,7 +111,11 @@ class Evaluator:
         best = ranges.choose(
             [self.trials[profile] for profile in self.working()], self.space, self._journal.plan
         )
-        due = [trial.profile for trial in best if not trial.thorough or ranges.unproven(trial, self._wrong)]
+        due = [
+            trial.profile
+            for trial in best
+            if not trial.thorough or set(ranges.unproven(trial, self._wrong)) - trial.shapes.keys()
+        ]
         self._progress(len(due), 0)
         list(self._threads.map(lambda profile: self._settle(profile, thorough=True, again=True), due))
         return bool(due)

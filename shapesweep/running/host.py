@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from shapesweep import backends
 from shapesweep.backends.protocol import Task
 from shapesweep.errors import UsageError
+from shapesweep.running import memory
 from shapesweep.running.workers import Launcher, Stopped, Worker
 
 _SERVICES = "shapesweep.running.services"
@@ -103,7 +102,7 @@ class Host:
         """Waits for a free job and for memory enough for the largest worker so far. Yields the idlest GPU."""
 
         def has_room() -> bool:
-            return psutil.virtual_memory().available > self.launcher.peak_memory + _LEAST_FREE
+            return memory.available() > self.launcher.peak_memory + _LEAST_FREE
 
         with self.trials.take(alone, has_room):
             with self._lock:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import platform
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -166,13 +167,20 @@ class Planner:
             for index, axis in zip(indices, asked.assumed, strict=True):
                 low[index] = min([best.min[index], *(each[axis] for each in asked.opts if axis in each)])
         sizes = " ".join(f"{signature.axes[index]}={low[index]}" for index in indices)
-        why = "the smallest that the model accepts" if boxes and any(rules) else "for want of anything better"
+        why = (
+            "the smallest above 0 that the model accepts"
+            if boxes and any(rules)
+            else "for want of anything better"
+        )
         self.notes.insert(0, f"Assumed a minimum of {sizes}, {why}. Set it with --min.")
         return replace(envelope, box=Box(tuple(low), envelope.box.max))
 
     def plan(self, backends: Sequence[lanes.Available]) -> Plan:
         subject, options = self._subject, self._options
-        model = self.survey_model()
+        with ThreadPoolExecutor(1) as beside:  # Trying the GPU takes seconds, and needs no rule.
+            obstacles = {each.name: beside.submit(self._cannot_run, each) for each in backends}
+            model = self.survey_model()
+        unjudged = "the reference cannot load the model" if model.obstacle and not options.build_only else ""
         signature = self.request.signature
         space = Space(signature, self.request.envelope(), [model.rule])
         builder_rules = {each.name: rule for each in backends if (rule := self._survey_builder(each, space))}
@@ -193,7 +201,7 @@ class Planner:
                 each,
                 options.precision,
                 subject.model.held,
-                self._cannot_run(each, model.obstacle),
+                unjudged or obstacles[each.name].result(),
                 conversion,
                 self.notes,
             )
@@ -235,12 +243,10 @@ class Planner:
             ),
         )
 
-    def _cannot_run(self, backend: lanes.Available, no_reference: str) -> str:
+    def _cannot_run(self, backend: lanes.Available) -> str:
         options, can = self._options, backend.capabilities
         if options.build_only:
             return "--build-only was given"
-        if no_reference:
-            return "the reference cannot load the model"
         name = key("runs", backend.name, can.version, can.gpu, can.driver, can.cannot_run, options.build)
         return self._remembered(
             str,

@@ -22,6 +22,8 @@ class Progress:
 
     def count(self, planned: int, finished: int) -> None:
         with self._lock:
+            if planned and not self._bar.total:
+                self._bar.reset(total=0)  # Learning the rules must not count towards the estimate.
             self._bar.total = (self._bar.total or 0) + planned
             self._bar.update(finished)
 

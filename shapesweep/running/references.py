@@ -13,11 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from shapesweep.analysis import causes
 from shapesweep.models.data import Recipe
 from shapesweep.models.info import ModelInfo
+from shapesweep.running import memory
 from shapesweep.running.host import Host
 from shapesweep.running.workers import Failed, Worker
 
@@ -45,7 +44,7 @@ class _Entry:
 
 class References:
     def __init__(self, host: Host, model: ModelInfo, recipe: Recipe, cuda: bool = False) -> None:
-        free = psutil.virtual_memory().available
+        free = memory.available()
         weights = sum(file.stat().st_size for file in model.files)
         count = 1 if cuda else max(min(host.cpus, _MOST_WORKERS, free // (6 * weights + 2**32)), 1)
         self._host = host

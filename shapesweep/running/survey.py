@@ -11,13 +11,13 @@ from pathlib import Path
 from shapesweep.analysis import causes
 from shapesweep.backends.protocol import Task
 from shapesweep.planning import ties
-from shapesweep.planning.learning import Learner
+from shapesweep.planning.learning import Learner, Oracle
 from shapesweep.running.host import Host
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
 from shapesweep.shapes import text
 from shapesweep.shapes.axes import Signature
-from shapesweep.shapes.profiles import Box, Point, Profile, at_most
+from shapesweep.shapes.profiles import Box, Point, Profile, at_most, moved
 from shapesweep.shapes.request import Request
 from shapesweep.shapes.rules import Envelope, Period, Rule, Sum
 from shapesweep.shapes.space import Space
@@ -56,7 +56,11 @@ def of_model(references: References, request: Request, budget: float, seed: int)
         return ModelSurvey(request.signature, obstacle=obstacle)
     signature = ties.discover(request, _ModelOracle(references))
     notes = [
-        f"Found that the model needs {tie}." for tie in signature.ties if tie.axis in request.signature.axes
+        f"Found that the model needs {tie}."
+        if tie.required
+        else f"Swept only {tie}, the least that the model accepts."
+        for tie in signature.ties
+        if tie.axis in request.signature.axes
     ]
     request = replace(request, signature=signature)
     space, oracle = Space(signature, request.envelope()), _ModelOracle(references)
@@ -78,8 +82,28 @@ def of_model(references: References, request: Request, budget: float, seed: int)
                 else f" It says: {reason}"
             )
             notes.append(f"The model rejects {option} ({text.sizes_text(signature, point)}). {hint}{said}")
-    notes += [f"The model's {words}." for words in oracle.contradictions.values()]
+    notes += _empty_caches(request, rule, ask)
+    if broken := list(oracle.contradictions.values()):
+        more = (
+            f" So do {len(broken) - 1} more." if len(broken) > 2 else " So does one more." * (len(broken) > 1)
+        )
+        notes.append(f"The model's {broken[0]}.{more}")
     return ModelSurvey(signature, rule, notes=tuple(notes))
+
+
+def _empty_caches(request: Request, rule: Rule, ask: Oracle) -> list[str]:
+    """A decoder's first step has an empty cache, which an assumed minimum of 1 leaves out."""
+    signature = request.signature
+    parts = {
+        part for tie in signature.ties if " + " in tie.expression for part in tie.expression.split(" + ")
+    }
+    return [
+        f"The model also accepts {axis}=0, as in a decoder's first step. "
+        f"Add --dim '{axis}=0..{request.high(axis)}' to sweep it."
+        for index, axis in enumerate(signature.axes)
+        if axis in parts and axis in request.assumed and rule.accepted
+        if ask([moved(min(rule.accepted), index, 0)]) == [True]
+    ]
 
 
 def _given(request: Request, space: Space) -> dict[str, Point]:

@@ -21,7 +21,7 @@ import psutil
 
 from shapesweep.errors import MachineError
 from shapesweep.records.trials import Failure
-from shapesweep.running import child
+from shapesweep.running import child, memory
 
 _TICK = 0.1
 # Thread pools that start on import would not survive a fork.
@@ -54,7 +54,7 @@ def _python(call: str, **options: Any) -> subprocess.Popen[bytes]:
     path = [str(Path(__file__).parents[2]), *map(os.path.abspath, sys.path)]
     if path[0] in path[1:]:
         del path[0]
-    code = f"import sys; sys.path[:] = {path!r}; from shapesweep.running import child; child.{call}"
+    code = f"import sys; sys.path[:] = {path!r}; from shapesweep.running import child, memory; child.{call}"
     environment = {**os.environ, **_ENVIRONMENT}
     return subprocess.Popen([sys.executable, "-c", code], env=environment, start_new_session=True, **options)
 
@@ -124,7 +124,7 @@ class Launcher:
 
     def __init__(self) -> None:
         self.stopped = threading.Event()
-        self.memory_limit = int(psutil.virtual_memory().available * 0.85)
+        self.memory_limit = int(memory.available() * 0.85)
         self.peak_memory = 0
         self._forks = sys.platform == "linux" and os.environ.get("SHAPESWEEP_START") != "spawn"
         self._servers: dict[tuple[str, ...], _ForkServer] = {}

@@ -205,6 +205,11 @@ class SafeRanges:
             own = [each for each in conditions if each.axes == (name,)]
             return next((n for n in range(start, stop + 1) if all(c.holds({name: n}) for c in own)), None)
 
+        def will_do(candidate: Point) -> bool:
+            sizes = self.signature.sizes(candidate)
+            large_enough = all(sizes[axis] >= size for axis, size in given.items())
+            return large_enough and bool(self.check_point(candidate, targets))
+
         queue: list[tuple[int, Point, Point]] = []
         for each in targets[0].profiles if targets else ():
             low, high = each.profile.box
@@ -219,13 +224,10 @@ class SafeRanges:
             if (candidate, high) in seen:
                 continue
             seen.add((candidate, high))
-            sizes = self.signature.sizes(candidate)
-            if all(sizes[axis] >= size for axis, size in given.items()) and self.check_point(
-                candidate, targets
-            ):
+            if will_do(candidate):
                 return candidate
             for axis, size in enumerate(candidate):
                 if (larger := upwards(axis, size + 1, high[axis])) is not None:
                     grown = moved(candidate, axis, larger)
                     heapq.heappush(queue, (math.prod(grown), grown, high))
-        return next((p for _, p, _ in sorted(queue)[:_PADDING_STEPS] if self.check_point(p, targets)), None)
+        return next((p for _, p, _ in sorted(queue)[:_PADDING_STEPS] if will_do(p)), None)
