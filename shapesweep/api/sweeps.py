@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import os
+import threading
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -131,6 +133,8 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     folder = chosen.folder
     with folders.locked(folder):
         record = journal.Journal(folder)
+        # pandas takes half a second to import, which can pass while the workers start.
+        threading.Thread(target=importlib.import_module, args=("shapesweep.reporting.exports",)).start()
         try:
             sweep.run(checked, chosen, folder, record, like)
         finally:

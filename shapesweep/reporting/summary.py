@@ -59,9 +59,8 @@ def render(findings: Findings, folder: Path) -> str:
     notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
     tested = wording.artefacts(findings)
     closing = [wording.evidence(findings), f"Results for {wording.title(findings)} are in {folder}"]
-    closing += [
-        f"Deploy the very files that were swept: {', '.join(str(folder / each) for each in tested[:3])}"
-    ] * bool(tested)
+    if tested:
+        closing.append(f"Deploy what was swept: {', '.join(str(folder / each) for each in tested[:3])}")
     sections = [
         [*answers, *(_wrapped(words) for words in (*wording.rules(findings), *cautions) if words)],
         failures,

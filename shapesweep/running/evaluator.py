@@ -111,11 +111,11 @@ class Evaluator:
         best = ranges.choose(
             [self.trials[profile] for profile in self.working()], self.space, self._journal.plan
         )
-        due = [
-            trial.profile
-            for trial in best
-            if not trial.thorough or set(ranges.unproven(trial, self._wrong)) - trial.shapes.keys()
-        ]
+        # One that could not be run at a doubtful shape would fare no better a second time.
+        untried = {
+            trial.id for trial in best if set(ranges.unproven(trial, self._wrong)) - trial.shapes.keys()
+        }
+        due = [trial.profile for trial in best if not trial.thorough or trial.id in untried]
         self._progress(len(due), 0)
         list(self._threads.map(lambda profile: self._settle(profile, thorough=True, again=True), due))
         return bool(due)

@@ -15,7 +15,7 @@ from shapesweep.errors import MachineError
 from shapesweep.models.info import digest_files
 from shapesweep.options import Options
 from shapesweep.planning import grid
-from shapesweep.records.journal import Journal
+from shapesweep.records.journal import NAME, Journal
 from shapesweep.records.sweeps import History, Lane, Plan
 from shapesweep.running import folders, lanes, schedule, subject
 from shapesweep.running.bench import Bench
@@ -68,6 +68,8 @@ def _surveying(
         host = stack.enter_context(closing(Host(scratch, options.timeout, options.jobs, options.devices)))
         for backend in [] if options.dry_run or options.ray else lanes.likely(options.backend):
             host.warm(backend)
+        if not (folder / NAME).exists():  # A sweep that resumes may need no reference.
+            host.warm(None)
         ready = subject.prepare(checked, options, host, folder, notes)
         _check_size(ready, options)
         references = References(host, ready.reference, ready.recipe, options.reference == "cuda")

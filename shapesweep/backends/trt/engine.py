@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from shapesweep.backends.cuda import POISON, Device
@@ -18,8 +17,6 @@ from shapesweep.backends.trt.library import Library
 _DTYPES: dict[str, Any] = {
     "FLOAT": np.float32,
     "HALF": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "FP8": ml_dtypes.float8_e4m3fn,
     "INT8": np.int8,
     "UINT8": np.uint8,
     "BOOL": np.uint8,
@@ -160,7 +157,12 @@ class TensorRTEngine:
         return read
 
     def _dtype(self, name: str) -> Any:
-        return _DTYPES[self._engine.get_tensor_dtype(name).name]
+        kind = self._engine.get_tensor_dtype(name).name
+        if kind in _DTYPES:
+            return _DTYPES[kind]
+        import ml_dtypes  # It takes a second to import, and few engines need it.
+
+        return {"BF16": ml_dtypes.bfloat16, "FP8": ml_dtypes.float8_e4m3fn}[kind]
 
     def close(self) -> None:
         if self._cache_file and self._cache is not None:
