@@ -86,6 +86,26 @@ def test_losing_the_accuracy_check_is_a_regression(baseline):
     assert diff(unrun, baseline).ok
 
 
+def test_wrong_numbers_are_not_mended_by_a_run_that_did_not_look(baseline):
+    bad = planted(baseline, factor=1.5, above=5)
+    assert not diff(bad, like(baseline, revision("same"), build_only=True)).fixes
+    sparse = sweep(revision("sparse"), probes=2, **SMALL)
+    ran = {point for _, point, _ in probed(sparse)}
+    (grown,) = (each for each in diff(bad, sparse).fixes if each.kind == "range_grew")
+    assert grown.count == 8 - len({(6,), (7,), (8,)} - ran) < 8
+
+
+def test_a_shape_whose_match_proved_nothing_can_still_start_failing():
+    def scaled(name, offset):
+        g = Net()
+        g.output(g.Add(g.Mul(g.input("x", ["n", 16]), g.const(0.0)), g.const(offset)), 2)
+        return save(g, f"{name}.onnx")
+
+    blind = sweep(scaled("zeros", 0.0), **SMALL)
+    wrong = like(blind, scaled("ones", 1.0), reference_model="zeros.onnx")
+    assert {"started_failing", "shape_failed"} <= kinds(diff(blind, wrong).regressions)
+
+
 def test_a_revision_that_rejects_shapes_shrinks_the_range(baseline):
     found = diff(baseline, sweep(revision("short", most=5), **{**SMALL, "grid": "auto"}))
     assert [(each.kind, each.count) for each in found.regressions] == [("range_shrank", 3)]

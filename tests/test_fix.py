@@ -131,6 +131,23 @@ def test_a_remedy_that_breaks_another_profile_is_refused(model):
     assert "build_failed" in verifying.objection(before, before, failed)
 
 
+def test_profiles_that_never_ran_at_the_failing_shapes_are_no_remedy():
+    def scaled(name, factor):
+        g = Net()
+        x = g.input("x", ["n", 4])
+        odd = g.Equal(g.Gather(g.Shape(x), g.int0(0)), g.int0(5))
+        g.output(g.Mul(x, g.Where(odd, g.const(factor), g.const(1.0))), 2)
+        return save(g, f"{name}.onnx")
+
+    right, wrong = scaled("right", 1.0), scaled("wrong", 2.0)
+    common = {"backend": "onnxruntime", "grid": "exact", "min": "1x4", "max": "8x4", "reference_model": right}
+    (failed,) = sweep(wrong, out="dense", **common).findings.trials
+    sparse = sweep(wrong, out="sparse", opt="1x4", probes=2, **common)
+    assert failed.points("inaccurate") == [(5,)] and sparse.safe.check("5x4")
+    assert not verifying.serving(sparse.findings, failed)
+    assert verifying.serving(sweep(right, out="mended", opt="1x4", **common).findings, failed)
+
+
 def test_a_run_with_no_failure_needs_no_fix(model):
     result = fix(sweep(model("dims_minus_one"), max="2x3x8x8", grid="exact", **RTX), progress=False)
     assert result.ok and result.model is None and "nothing to fix" in result.summary

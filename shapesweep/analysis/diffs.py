@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shapesweep.analysis.findings import Findings
-from shapesweep.analysis.pairing import Outcome, Shapes, Side, shared_outcomes
+from shapesweep.analysis.pairing import Outcome, Shapes, Side, built, shared_outcomes
 from shapesweep.analysis.verdicts import FAILING, Trial
 from shapesweep.shapes.text import counted
 
@@ -79,9 +79,12 @@ def between(pairs: Sequence[tuple[Side, Side]]) -> Differences:
     return found
 
 
+def lane_text(precision: str, *backends: str) -> str:
+    return f"{precision} on {' against '.join(dict.fromkeys(backends))}"
+
+
 def label(a: Side, b: Side) -> str:
-    backends = " against ".join(dict.fromkeys((a.lane.backend, b.lane.backend)))
-    return f"{a.lane.precision} on {backends}"
+    return lane_text(a.lane.precision, a.lane.backend, b.lane.backend)
 
 
 def _environment(side: Side) -> dict[str, str]:
@@ -117,10 +120,6 @@ def lost_precision(side: Side, other: Findings) -> Change | None:
     return Change("precision_lost", side.lane.precision, *backends, "every profile", said.rstrip("."))
 
 
-def _built(trial: Trial) -> bool:
-    return not (trial.failed and trial.stage in ("start", "convert", "parse", "build"))
-
-
 def _why(trial: Trial) -> str:
     return f"trial {trial.id} is {trial.status}{' (flaky)' if trial.flaky else ''}: {trial.message}"
 
@@ -136,8 +135,8 @@ def _grew(before: Outcome, after: Outcome) -> tuple[str, float, float] | None:
 
 
 def _shape_change(before: Outcome, after: Outcome) -> tuple[str, str]:
-    if before.status == "verified" and after.status in FAILING:
-        return "shape_failed", f"was verified, and is {after.status}"
+    if before.status not in FAILING and after.status in FAILING:
+        return "shape_failed", f"was {before.status}, and is {after.status}"
     if before.status in FAILING and after.status == "verified":
         return "shape_mended", f"was {before.status}, and is verified"
     if grown := _grew(before, after):
@@ -179,13 +178,14 @@ class _Pair:
             self._leave(words)
 
     def _profile_change(self, before: Trial, after: Trial) -> tuple[str, str] | None:
-        if _built(before) and not _built(after):
+        if built(before) and not built(after):
             return "stopped_building", _why(after)
-        if _built(after) and not _built(before):
+        if built(after) and not built(before):
             return "started_building", f"but {_why(after)}" if after.failed else f"in A, {_why(before)}"
-        if after.failed and before.status == "verified":
+        ran = before.status == "verified" or before.points("inconclusive", "ignored")
+        if after.failed and not before.failed and ran:
             return "started_failing", _why(after)
-        if after.failed and before.status == "built":
+        if after.failed and not before.failed:
             self._leave(f"a profile that never ran in A fails in B; {_why(after)}")
         # A failure is mended only if B passed at the very shapes where A failed.
         passed = set(map(self._b.shapes, after.points("verified")))
@@ -247,7 +247,8 @@ class _Pair:
             lost = after.verdict == "unsafe" or self._b.failed_at(shapes)
             yield ("range_shrank", f"{words}: {after.reason}") if lost else ("", after.reason)
         elif after and not before and (before.verdict == "unsafe" or self._a.failed_at(shapes)):
-            yield "range_grew", words
+            if self._a.disproved_by(after, shapes):
+                yield "range_grew", words
         elif (before.verdict, after.verdict) == ("safe", "builds"):
             yield (
                 "unchecked",

@@ -125,6 +125,27 @@ class Side:
             and not any(each.profile.box.holds(point) for each in self.target.profiles)
         )
 
+    def disproved_by(self, verdict: Verdict, shapes: Shapes) -> bool:
+        """Whether another run's usable verdict rests on as much evidence as this run's failure there.
+
+        A build says nothing of an engine that failed when run, nor an inference of a shape seen to fail.
+        """
+        point = self.point(shapes)
+        if point is None or (verdict.verdict == "safe" and verdict.tested):
+            return True
+        ran = [trial for trial in self._failed_when_run if trial.profile.box.holds(point)]
+        if verdict.verdict == "builds":
+            return not ran
+        return not any(trial.shapes.get(point) in FAILING for trial in ran)
+
+    @cached_property
+    def _failed_when_run(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.failed and built(trial)]
+
+
+def built(trial: Trial) -> bool:
+    return not (trial.failed and trial.stage in ("start", "convert", "parse", "build"))
+
 
 def sides(findings: Findings, inputs: tuple[str, ...]) -> list[Side]:
     groups = ranges.by_target(findings.plan, findings.trials)

@@ -146,10 +146,8 @@ def _add_caveats(found: Differences, a: Findings, b: Findings, rejudged: bool) -
     ]
     if rejudged:
         found.notes.append("The runs have other tolerances, so B was judged anew at A's.")
-    if a.plan.digest != b.plan.digest and not {"reference_model", "rewrite"} & {
-        *a.plan.options,
-        *b.plan.options,
-    }:
+    anchored = any(name in run.plan.options for run in (a, b) for name in ("reference_model", "rewrite"))
+    if a.plan.digest != b.plan.digest and not anchored:
         found.notes.append(
             "The models differ, and each was checked against itself. To see whether the revision changed "
             "the numbers, sweep it with --reference-model."

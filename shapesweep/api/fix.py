@@ -35,7 +35,7 @@ _LISTED = 12
 class Fix:
     """Either a `model` and its `changes`, or `profiles` for the model as it is, or neither.
 
-    `status` is `verified`, or `builds` if no engine could run, and `run` is the sweep that shows it.
+    `status` is `verified`, or `builds` if no numbers were judged, and `run` is the sweep that shows it.
     `tried` gives the `remedy`, `changes` and `objection` of each that did not work.
     """
 
@@ -177,7 +177,7 @@ class _Fixer:
             if source.exists():
                 with atomic(target) as partial:
                     shutil.copyfile(source, partial)
-        verified = not after.plan.lane(trial.attempt.backend, trial.attempt.precision).cannot_run
+        verified = verifying.verified(after, trial)
         gain = (
             f"passes where trial {trial.id} failed" if trial.failed else "frees axes that TensorRT held equal"
         )
@@ -236,6 +236,4 @@ def _standing(verified: bool, shop: Workshop) -> str:
     lane = shop.lane
     if verified:
         return f"That is verified in {lane.precision} on {lane.backend}."
-    return (
-        f"That only builds in {lane.precision} on {lane.backend}: no engine ran, so accuracy was not checked."
-    )
+    return f"That only builds in {lane.precision} on {lane.backend}: accuracy was not checked."

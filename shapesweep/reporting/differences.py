@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from shapesweep.analysis.diffs import REGRESSIONS, Change, Differences, Row
+from shapesweep.analysis.diffs import REGRESSIONS, Change, Differences, Row, lane_text
 from shapesweep.analysis.verdicts import FAILING
 from shapesweep.shapes.text import counted
 
@@ -56,7 +56,7 @@ def render(a: str, b: str, found: Differences) -> str:
 
 
 def _lane(each: Change | Row) -> str:
-    return f"{each.precision} on {' against '.join(dict.fromkeys((each.backend_a, each.backend_b)))}"
+    return lane_text(each.precision, each.backend_a, each.backend_b)
 
 
 def _by_lane(rows: Iterable[Row]) -> dict[str, list[Row]]:

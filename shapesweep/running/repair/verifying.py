@@ -8,22 +8,19 @@ from shapesweep.analysis import ranges
 from shapesweep.analysis.findings import Findings
 from shapesweep.analysis.verdicts import FAILING, Trial
 from shapesweep.shapes import text
+from shapesweep.shapes.profiles import Point
 from shapesweep.shapes.safe import SafeProfile, Target
 
 MOST_PROFILES = 4  # More engines than this are no remedy.
 
 
 def target_of(findings: Findings, trial: Trial) -> Target | None:
-    lane = (trial.attempt.backend, trial.attempt.precision)
-    return next((each for each in findings.safe.targets if (each.backend, each.precision) == lane), None)
+    return next((t for t in findings.safe.targets if (t.backend, t.precision) == _lane(trial)), None)
 
 
 def twin(findings: Findings, trial: Trial) -> Trial | None:
     """The trial of another sweep with the same backend, precision and profile."""
-    wanted = (trial.attempt.backend, trial.attempt.precision, trial.profile)
-    return next(
-        (t for t in findings.trials if (t.attempt.backend, t.attempt.precision, t.profile) == wanted), None
-    )
+    return next((t for t in findings.trials if (_lane(t), t.profile) == (_lane(trial), trial.profile)), None)
 
 
 def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
@@ -36,8 +33,21 @@ def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
         return ()
     if ranges.uncovered(findings.space(target), box, [each.profile.box for each in profiles]):
         return ()
-    mended = all(findings.safe.check_point(point, [target]) for point in trial.points(*FAILING))
-    return profiles if mended else ()
+    return profiles if _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
+
+
+def _right_where_wrong(findings: Findings, target: Target, wrong: Sequence[Point]) -> bool:
+    """A sweep that chose its own probes may have missed the fault, so it must have run one of its shapes."""
+    said = [findings.safe.check_point(point, [target]) for point in wrong]
+    return not said or (all(each.verdict == "safe" for each in said) and any(each.tested for each in said))
+
+
+def verified(findings: Findings, trial: Trial) -> bool:
+    """Whether engines of the trial's backend and precision matched the reference, and did not only build."""
+    if (same := twin(findings, trial)) and not same.failed:
+        return same.status == "verified"
+    target = target_of(findings, trial)
+    return target is not None and bool(target.profiles) and all(each.verified for each in target.profiles)
 
 
 def _state(findings: Findings, trial: Trial) -> str:
@@ -89,6 +99,9 @@ def objection_to_axes(before: Findings, after: Findings, trial: Trial) -> str:
         space = after.space(now) if trial.failed else before.space(target)
         if any(ranges.uncovered(space, box, [each.profile.box for each in now.profiles]) for box in due):
             return f"its safe profiles in {now.precision} leave out shapes that they must hold"
+    # Joined axes make an engine refuse shapes. They explain no other failure at a shape.
+    if not _right_where_wrong(after, new, trial.points("inaccurate", "crashed", "timeout")):
+        return "it was not seen to work at the shapes where the trial failed"
     if (
         not trial.failed
         and after.space(new).count() * new.coverage <= before.space(old).count() * old.coverage
