@@ -191,7 +191,15 @@ def test_a_model_that_is_wrong_at_a_few_sizes_is_safe_at_the_rest():
     wrong = [5, 6, 7, 9]
     original, faulty = save(scaled_at([]), "original.onnx"), save(scaled_at(wrong))
     result = sweep(faulty, reference_model=original, min="1x3x1x8", max="1x3x40x8", backend="onnxruntime")
-    sizes = [h for h in range(1, 41) if h != 8]  # One good size between bad ones may get no profile.
+    sizes = range(1, 41)
     assert usable(result, "1x3x{}x8", sizes) == [h for h in sizes if h not in wrong]
     assert "5, 6, 7 or 9" in prose(result)
     assert result.safe.check("1x3x9x8").nearest == "x:1x3x10x8"
+
+
+def test_like_repeats_the_profiles_at_a_precision_that_the_other_run_lacks(model):
+    options = {"backend": "onnxruntime", "probes": 3}
+    first = sweep(model("dims_minus_one"), max="2x3x8x8", grid="exact", out="first", **options)
+    second = sweep(model("dims_minus_one"), like="first", precision="fp32,fp16", out="second", **options)
+    assert list(second.trials.precision) == ["fp32", "fp16"]
+    assert set(second.probes["shape"]) == set(first.probes["shape"])

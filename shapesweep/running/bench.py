@@ -26,6 +26,10 @@ from shapesweep.shapes.space import Space
 _CALIBRATION_SHAPES = 8
 
 
+def starved(attempt: Attempt) -> bool:
+    return any(causes.diagnose(each).cause == "out_of_memory" for each in attempt.failures)
+
+
 class Bench:
     """Writes logs, converted models and kept engines under `folder`. Safe to use from many threads."""
 
@@ -56,8 +60,7 @@ class Bench:
     def attempt(self, order: Order) -> Attempt:
         """A lack of memory may be the neighbours' doing, so it is recorded only if it repeats alone."""
         attempt = self._attempt(order, alone=False)
-        starved = any(causes.diagnose(each).cause == "out_of_memory" for each in attempt.failures)
-        return self._attempt(order, alone=True) if starved and self._host.jobs > 1 else attempt
+        return self._attempt(order, alone=True) if starved(attempt) and self._host.jobs > 1 else attempt
 
     def _attempt(self, order: Order, alone: bool) -> Attempt:
         lane = order.lane

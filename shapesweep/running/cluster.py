@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,14 @@ from shapesweep.errors import MachineError, ShapesweepError
 from shapesweep.records.sweeps import Lane
 from shapesweep.records.trials import Attempt
 from shapesweep.running import lanes, node
-from shapesweep.running.bench import Bench
+from shapesweep.running.bench import Bench, starved
 from shapesweep.running.host import Host
 from shapesweep.running.probing import Order, Setup
 from shapesweep.running.workers import Failed, Stopped
 
 _CHUNK = 64 * 2**20
 _SHARING_A_GPU = 8
+_RETRIES = 10
 _GRACE = 60  # Seconds to wait for a node to come back before giving up.
 
 
@@ -48,7 +50,7 @@ class Cluster:
                 ray.init(address, runtime_env=code, log_to_driver=False, logging_level=logging.ERROR)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise MachineError(f"Cannot connect to the Ray cluster at {address}: {error}") from None
-        self._task = ray.remote(max_retries=-1, max_calls=0)(node.call)
+        self._task = ray.remote(max_retries=_RETRIES, max_calls=0)(node.call)
         self._files: dict[str, list[Any]] = {}
         self._lock = threading.Lock()
         self._gpus = 1 / _SHARING_A_GPU if ray.cluster_resources().get("GPU") else 0
@@ -105,7 +107,9 @@ class Cluster:
             self._gpus = 1
         return found
 
-    def call(self, function: Callable[..., Any], *arguments: Any, on: str | None = None) -> Any:
+    def call(
+        self, function: Callable[..., Any], *arguments: Any, on: str | None = None, alone: bool = False
+    ) -> Any:
         """Runs `function(host, *arguments)` on a node, with shared paths pointing at the node's copies."""
         with self._lock:
             files = dict(self._files)
@@ -113,7 +117,7 @@ class Cluster:
         _PathPickler(payload, files).dump((function, arguments))
         nodes = [on] if on else self._only
         where = {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}} if nodes else {}
-        task = self._task.options(num_cpus=1, num_gpus=self._gpus, **where)
+        task = self._task.options(num_cpus=1, num_gpus=1 if alone and self._gpus else self._gpus, **where)
         return self._result(
             task.remote(self._name, self._token, self._host.timeout, files, payload.getvalue())
         )
@@ -138,7 +142,7 @@ class Cluster:
 
     def close(self) -> None:
         clear = self._ray.remote(num_cpus=0)(node.clear)
-        alive = [each["NodeID"] for each in self._nodes()]
+        alive = [each["NodeID"] for each in self._ray.nodes() if each["Alive"]]
         cleared = [
             clear.options(label_selector={"ray.io/node-id": each}).remote(self._name) for each in alive
         ]
@@ -179,13 +183,14 @@ class ClusterBench:
     def attempt(self, order: Order) -> Attempt:
         if (model := self._shared_model(order.lane)) is None:
             return self._local.attempt(order)
-        attempt, files = self._cluster.call(node.attempt, self._setup, order, model)
-        if any(
-            each.how == "crashed" and each.signal in ("SIGKILL", "SIGTERM", "") for each in attempt.failures
-        ):
+        call = partial(self._cluster.call, node.attempt, self._setup, order, model)
+        attempt, files = call(alone=self._setup.probing.latency)
+        if any(each.signal in ("SIGKILL", "SIGTERM") for each in attempt.failures):
             # A node that is going down may kill its workers first. A compiler's own death repeats.
             time.sleep(2)
-            attempt, files = self._cluster.call(node.attempt, self._setup, order, model)
+            attempt, files = call(alone=self._setup.probing.latency)
+        elif starved(attempt):
+            attempt, files = call(alone=True)
         for name, content in files.items():
             (self._folder / name).parent.mkdir(exist_ok=True)
             with (self._folder / name).open("ab" if name.endswith(".log") else "wb") as file:

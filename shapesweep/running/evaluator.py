@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,8 @@ from shapesweep.shapes import codec
 from shapesweep.shapes.profiles import Profile
 from shapesweep.shapes.space import Space
 
-_CONFIRMATION_ROUNDS = 6
+_SEARCHES = 6
+_MOST_ATTEMPTS = 6
 
 
 def key(*parts: Any) -> str:
@@ -86,9 +88,9 @@ class Evaluator:
     def conclude(self, searching: bool) -> None:
         """Searches, and confirms what would be recommended; again, if a confirmation fails."""
         spent = False
-        for _ in range(_CONFIRMATION_ROUNDS):
+        for turn in itertools.count():
             try:
-                if searching and not spent:
+                if searching and not spent and turn < _SEARCHES:
                     search.cover(self.space, self, self._promising())
             except Spent:
                 spent = True
@@ -108,14 +110,16 @@ class Evaluator:
         """Builds the best profiles again, with no shared cache, and probes them densely. False if none needed it."""
         if self.lane.cannot_run:
             return False
-        best = ranges.choose(
-            [self.trials[profile] for profile in self.working()], self.space, self._journal.plan
-        )
+        working, plan = [self.trials[profile] for profile in self.working()], self._journal.plan
+        # The second choice is what is recommended if the first stays in doubt.
+        proven = [trial for trial in working if not ranges.unproven(trial, self._wrong)]
+        best = {t.id: t for each in (working, proven) for t in ranges.choose(each, self.space, plan)}.values()
         # One that could not be run at a doubtful shape would fare no better a second time.
         untried = {
             trial.id for trial in best if set(ranges.unproven(trial, self._wrong)) - trial.shapes.keys()
         }
         due = [trial.profile for trial in best if not trial.thorough or trial.id in untried]
+        due = [profile for profile in due if len(self._journal.attempts[self._id(profile)]) < _MOST_ATTEMPTS]
         self._progress(len(due), 0)
         list(self._threads.map(lambda profile: self._settle(profile, thorough=True, again=True), due))
         return bool(due)

@@ -10,12 +10,14 @@ import socket
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from shapesweep.backends.protocol import BuildOptions
+from shapesweep.errors import MachineError
 from shapesweep.records.files import atomic
 from shapesweep.records.sweeps import Lane
 from shapesweep.records.trials import Attempt
@@ -27,6 +29,8 @@ from shapesweep.running.references import References
 
 _hosts: dict[tuple[str, str | None], Host] = {}
 _benches: dict[tuple[Host, str], Bench] = {}
+
+_described = cache(lanes.describe)
 
 
 def _identity() -> str:
@@ -98,9 +102,13 @@ def parses(host: Host, setup: Setup, lane: Lane, model: Path) -> bool:
 
 def attempt(host: Host, setup: Setup, order: Order, model: Path) -> tuple[Attempt, dict[str, bytes]]:
     """Also returns the files that belong in the run folder."""
+    # A node may have joined since the sweep was planned, so what it has is not taken on trust.
+    lane, here = order.lane, _described(host, order.lane.backend, setup.options)
+    if here.version != lane.version:
+        raise MachineError(f"{socket.gethostname()} has {lane.backend} {here.version}, not {lane.version}.")
     made = _bench(host, setup, order.lane, model).attempt(order)
     files = {}
     for name in filter(None, (f"logs/{made.trial}.log", made.engine)):
         files[name] = (host.scratch / "run" / name).read_bytes()
         (host.scratch / "run" / name).unlink()
-    return replace(made, host=f"{socket.gethostname()}/{_identity()}"), files
+    return replace(made, gpu=here.gpu, host=f"{socket.gethostname()}/{_identity()}"), files

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from shapesweep.errors import UsageError
 from shapesweep.records.sweeps import History, Lane, Plan
+from shapesweep.records.trials import Probe
 from shapesweep.running.evaluator import Evaluator, Spent
 from shapesweep.running.host import Host
 from shapesweep.running.probing import Case
@@ -59,15 +60,19 @@ def sweep_lane(evaluator: Evaluator, profiles: Sequence[Profile], mode: str, kee
 
 
 def repeated(like: History, lane: Lane, plan: Plan) -> Mapping[Profile, tuple[Case, ...]]:
-    """The other run's trials at this precision, each with its probes. One that never ran gets the usual ones."""
+    """The other run's trials, at this precision if it has it. One that gave no output gets the usual probes."""
     if like.plan.signature.axes != plan.signature.axes:
         theirs, ours = (", ".join(each.signature.axes) for each in (like.plan, plan))
         raise UsageError(f"--like: that run's axes ({theirs}) are not this model's ({ours}).")
-    attempts = [
-        each for group in like.attempts.values() for each in group if each.precision == lane.precision
-    ]
+    attempts = [each for group in like.attempts.values() for each in group]
+    attempts = [each for each in attempts if each.precision == lane.precision] or attempts
     attempts = [each for each in attempts if each.backend == lane.backend] or attempts
-    cases: dict[Profile, dict[Case, None]] = {}
+    probes: dict[Profile, list[Probe]] = {}
     for attempt in attempts:
-        cases.setdefault(attempt.profile, {}).update(dict.fromkeys((p.point, p.case) for p in attempt.probes))
-    return {profile: tuple(own) for profile, own in cases.items()}
+        probes.setdefault(attempt.profile, []).extend(attempt.probes)
+    return {
+        profile: tuple(dict.fromkeys((p.point, p.case) for p in own))
+        if any(p.measurements for p in own)
+        else ()
+        for profile, own in probes.items()
+    }
