@@ -94,11 +94,7 @@ class Findings:
     def wholly_verified(self) -> bool:
         """Every shape of the envelope is safe, at every precision asked for."""
         plan = self.plan
-        asked = (
-            set(plan.options.get("precision", ()))
-            if not any("is already" in n for n in plan.notes)
-            else set()
-        )
+        asked = set() if plan.held else set(plan.options.get("precision", ()))
         if self.history.undone is None or asked - {lane.precision for lane in plan.lanes}:
             return False
         everything = Space(plan.signature, plan.envelope)

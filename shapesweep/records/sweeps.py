@@ -61,6 +61,7 @@ class Plan:
     options: Mapping[str, Any]
     environment: Mapping[str, str]
     source: str = ""  # The absolute path of the file that was built, which `digest` is of.
+    held: str | None = None  # The precision that the model already had, which is then the only one.
     outputs: tuple[str, ...] = ()
     nodes: Mapping[str, str] | None = None
     notes: tuple[str, ...] = ()

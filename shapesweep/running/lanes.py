@@ -18,7 +18,7 @@ from shapesweep.running.host import Host
 from shapesweep.running.workers import Failed
 from shapesweep.shapes.profiles import InputRange
 
-_DEFAULT_PRECISIONS = ("fp32", "fp16")
+DEFAULT_PRECISIONS = ("fp32", "fp16")
 _REWRITTEN = ("fp16", "bf16", "int8", "fp8")
 
 
@@ -131,7 +131,7 @@ def plan(
         words = f"The model is already {held}, so it runs as it is and is judged as {held}."
         notes += [words] if words not in notes else []
     lanes = []
-    for precision in (held,) if held else precisions or _DEFAULT_PRECISIONS:
+    for precision in (held,) if held else precisions or DEFAULT_PRECISIONS:
         support = can.precisions.get(precision, Precision(None, "it has no such mode"))
         if support.typing is None:
             notes.append(

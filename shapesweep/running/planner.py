@@ -214,6 +214,7 @@ class Planner:
             model=str(options.model),
             digest=subject.digest,
             source=str(subject.model.path),
+            held=subject.model.held,
             signature=signature,
             envelope=envelope,
             lanes=tuple(planned),

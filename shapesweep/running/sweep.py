@@ -52,7 +52,9 @@ def check(options: Options) -> Subject:
 
 
 def _check_size(checked: Subject, options: Options) -> None:
-    count = len(options.backend) * (1 if checked.model.held else len(options.precision) or 2)
+    count = len(options.backend) * (
+        1 if checked.model.held else len(options.precision or lanes.DEFAULT_PRECISIONS)
+    )
     space = Space(checked.request.signature, checked.request.envelope())
     grid.check_size(options.grid, checked.request, space, options.levels, count)
 
@@ -88,7 +90,9 @@ def dry_run(checked: Subject, options: Options) -> DryRun:
         rule = planner.survey_model().rule
         space = Space(planner.request.signature, planner.envelope([rule]), [rule])
     profiles = grid.plan(options.grid, planner.request, space, options.levels)[: options.max_builds]
-    precisions = (checked.model.held,) if checked.model.held else options.precision or ("fp32", "fp16")
+    precisions = (
+        (checked.model.held,) if checked.model.held else options.precision or lanes.DEFAULT_PRECISIONS
+    )
     return DryRun(space.signature, precisions, tuple(profiles), tuple(notes))
 
 
