@@ -37,7 +37,11 @@ def doctor() -> dict[str, Any]:
     return {
         "backends": found,
         "gpu": next((each["gpu"] for each in (*found, on_gpu) if each["gpu"]), None),
-        "reference": {"cpu": on_cpu["runs"], "cuda": on_gpu["runs"], "cuda_problem": on_gpu["problem"]},
+        "reference": {
+            "cpu": on_cpu["runs"],
+            "cuda": on_gpu["runs"],
+            "cuda_problem": (on_gpu["problem"] or "").replace("--target", "--reference") or None,
+        },
         "environment": environment,
         "problems": problems,
     }

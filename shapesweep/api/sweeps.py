@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 import threading
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -133,6 +134,8 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     folder = chosen.folder
     with folders.locked(folder):
         record = journal.Journal(folder)
+        if chosen.progress and (before := record.model) not in (None, str(chosen.model)):
+            print(f"{folder} held a sweep of {before}. Running that again brings it back.", file=sys.stderr)
         # pandas takes half a second to import, which can pass while the workers start.
         threading.Thread(target=importlib.import_module, args=("shapesweep.reporting.exports",)).start()
         try:

@@ -114,6 +114,11 @@ class Journal:
             raise UsageError(f"{self.path.parent} holds no sweep yet. Start one with `shapesweep run`.")
         return self._plan
 
+    @property
+    def model(self) -> str | None:
+        """The model of the latest sweep, if there is one."""
+        return self._plan.model if self._plan else None
+
     def history(self) -> History:
         with self._lock:
             members = [trial for trial in self._members[self.plan.id] if self.attempts.get(trial)]

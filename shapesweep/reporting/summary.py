@@ -56,11 +56,12 @@ def render(findings: Findings, folder: Path) -> str:
         failures.append(
             f"And {counted(len(findings.groups) - _GROUPS, 'more kind')} of failure, in trials.csv."
         )
+    if any(group.example.failed for group in findings.groups):
+        failures.append("`shapesweep explain` names the node at fault, and `shapesweep fix` tries remedies.")
     notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
     tested = wording.artefacts(findings)
     closing = [wording.evidence(findings), f"Results for {wording.title(findings)} are in {folder}"]
-    if tested:
-        closing.append(f"Deploy what was swept: {', '.join(str(folder / each) for each in tested[:3])}")
+    closing += [f"{what}: {folder / name}" for name, what in list(tested.items())[:4]]
     sections = [
         [*answers, *(_wrapped(words) for words in (*wording.rules(findings), *cautions) if words)],
         failures,

@@ -199,7 +199,7 @@ def accuracy(findings: Findings) -> list[str]:
             top1 = [m.top1 for m, _ in measured if m.top1 is not None and "logit" in m.output.lower()]
             agreement = f", top-1 agrees {percent(sum(top1) / len(top1))}" if top1 else ""
             lines.append(
-                f"{label(findings, [target])} would pass at a tolerance of {least:.1e} (gate {limit:g}){agreement}"
+                f"{label(findings, [target])} passes at any tolerance from {least:.1e} (gate {limit:g}){agreement}"
             )
     overflowing = {
         trial.attempt.precision: None
@@ -281,8 +281,13 @@ def undone(findings: Findings) -> list[str]:
     return ["The sweep did not finish. Run the same command to resume it."] if left is None else list(left)
 
 
-def artefacts(findings: Findings) -> list[str]:
-    """Files of the run folder that hold what was tested, by relative path."""
-    found = {t.converted: None for t in findings.safe.targets if t.converted and t.profiles}
-    engines = [findings.by_id[trial].attempt.engine for trial in sorted(findings.recommended)]
-    return [*found, *filter(None, engines)]
+def artefacts(findings: Findings) -> dict[str, str]:
+    """The files of the run folder that the recommended profiles were tried on, each with what it is."""
+    found = {}
+    for target in findings.safe.targets:
+        if target.converted and target.profiles:
+            found[target.converted] = f"The {target.precision} model that was built"
+        for each in target.profiles:
+            if engine := findings.by_id[each.trial].attempt.engine:
+                found[engine] = f"The {target.precision} engine for {profile_line(findings, each)}"
+    return found

@@ -26,7 +26,7 @@ from shapesweep.shapes import codec, text
 from shapesweep.shapes.profiles import Box
 from shapesweep.shapes.request import Request
 from shapesweep.shapes.rules import Envelope, Rule
-from shapesweep.shapes.space import Space
+from shapesweep.shapes.space import Space, subtract
 
 T = TypeVar("T")
 
@@ -172,8 +172,11 @@ class Planner:
             if boxes and any(rules)
             else "for want of anything better"
         )
+        raised = Box(tuple(low), envelope.box.max)
+        if any(space.count(part) for part in subtract(envelope.box, raised)):
+            why = "which the model accepts. Some shapes that are smaller on one axis work too, and were not swept"
         self.notes.insert(0, f"Assumed a minimum of {sizes}, {why}. Set it with --min.")
-        return replace(envelope, box=Box(tuple(low), envelope.box.max))
+        return replace(envelope, box=raised)
 
     def plan(self, backends: Sequence[lanes.Available]) -> Plan:
         subject, options = self._subject, self._options
