@@ -119,6 +119,8 @@ def stops_at_512(safe: SafeRanges) -> bool:
 
 def ties_the_mask(safe: SafeRanges) -> bool:
     """A longer mask is not judged: some exports refuse it, and those of transformers 5 ignore the excess."""
+    if not any(tie.axis == "total_sequence_length" for tie in safe.signature.ties):
+        return False
 
     def usable(new: int, old: int, total: int) -> bool:
         tokens = f"input_ids:2x{new},position_ids:2x{new}"
