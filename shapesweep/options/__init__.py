@@ -13,6 +13,7 @@ from shapesweep.analysis.verdicts import GATES
 from shapesweep.backends.protocol import BuildOptions
 from shapesweep.errors import UsageError, unknown
 from shapesweep.options import read
+from shapesweep.planning.grid import MODES
 from shapesweep.records.sweeps import Tolerances
 from shapesweep.shapes import text
 
@@ -38,7 +39,7 @@ class Options:
     dim: tuple[str, ...] = _option(read.dims, ())
     precision: tuple[str, ...] = _option(read.some_of("precision", *GATES), ())
     backend: tuple[str, ...] = _option(read.some_of("backend", "auto", *backends.names()), ("auto",))
-    grid: str = _option(read.one_of("grid", "auto", "exact", "full"), "auto")
+    grid: str = _option(read.one_of("grid", *MODES), "auto")
     levels: int | None = _option(read.number(int, 1))
     like: Path | None = _option(read.existing, path=True)
     max_builds: int | None = _option(read.number(int, 1))
