@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import argparse
 import shlex
+import sys
 import tempfile
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 import shapesweep
-from benchmarks.common import POLYGRAPHY, SHAPESWEEP, cold, measure, model
+from benchmarks.common import POLYGRAPHY, cold, measure, model
 from shapesweep.models import info
 from shapesweep.models.data import Recipe
 from shapesweep.reporting import snippets
@@ -32,19 +35,18 @@ LOADER = (
 )
 
 
-def polygraphy_commands(sweep: shapesweep.Sweep, source: Path, build_only: bool) -> list[list[object]]:
-    """One for each trial. Its converted model and its input files are made beforehand, and not timed."""
+def polygraphy_commands(sweep: shapesweep.Sweep, source: Path, build_only: bool) -> dict[str, list[list]]:
+    """One for each trial, by precision. Its converted model and its input files are made beforehand, and not timed."""
     signature = sweep.findings.plan.signature
     recipe = Recipe(signature, info.read(source).roles)
-    commands = []
+    commands: dict[str, list[list]] = {}
     for trial in sweep.findings.trials:
+        own = commands.setdefault(trial.attempt.precision, [])
         (target,) = sweep.safe.select(trial.attempt.precision)
         built = sweep.folder / target.converted if target.converted else source
         flags = shlex.split(snippets.render("polygraphy", signature, target, [trial.profile]))
         if build_only:
-            commands.append(
-                [*POLYGRAPHY, "convert", built, *flags, "-o", sweep.folder / f"{trial.id}.engine"]
-            )
+            own.append([*POLYGRAPHY, "convert", built, *flags, "-o", sweep.folder / f"{trial.id}.engine"])
             continue
         files = [str(sweep.folder / f"{'x'.join(map(str, point))}.npz") for point in trial.shapes]
         for point, file in zip(trial.shapes, files, strict=True):
@@ -52,7 +54,7 @@ def polygraphy_commands(sweep: shapesweep.Sweep, source: Path, build_only: bool)
         loader = sweep.folder / f"{trial.id}.py"
         loader.write_text(LOADER.format(files=files))
         checks = ["--trt", "--onnxrt", "--atol", "1", "--data-loader-script", loader]
-        commands.append([*POLYGRAPHY, "run", built, *checks, *flags])
+        own.append([*POLYGRAPHY, "run", built, *checks, *flags])
     return commands
 
 
@@ -61,7 +63,8 @@ def compare(name: str, folder: Path, build_only: bool, sample: int, extra: list[
     # Polygraphy waits for no specialised kernel, so neither do we.
     work = ["--build-only"] if build_only else ["--probes", "8", "--specialization", "none"]
     plan = [*ENVELOPES[name], "--grid", "full", "--max-builds", "12", *work, *extra]
-    ours = measure([*SHAPESWEEP, "run", source, *plan, "--out", out], cold(folder)).seconds
+    stages = [sys.executable, "-m", "benchmarks.stages", folder / "stages"]
+    ours = measure([*stages, "run", source, *plan, "--out", out], cold(folder)).seconds
     sweep = shapesweep.load(out)
     attempts = [each for group in sweep.findings.history.attempts.values() for each in group]
     statuses = sweep.trials.status.value_counts().to_dict()
@@ -74,22 +77,22 @@ def compare(name: str, folder: Path, build_only: bool, sample: int, extra: list[
         print(
             f"  {len(times)} attempts, cached={cached}: {total:.2f} s each, of which building {build:.2f} s"
         )
-    print(
-        f"  attempts over workers: {sum(each.total_s or 0 for each in attempts) / cores():.1f} s", flush=True
-    )
+    print(textwrap.indent((folder / "stages").read_text(), "  "), end="", flush=True)
+    if not sample:
+        return
 
     commands = polygraphy_commands(sweep, source, build_only)
-    chosen, environment = commands[:: max(len(commands) // sample, 1)], cold(folder)
-    each = [measure(command, environment).seconds for command in chosen]
-    # Only the first of a loop meets a cold cache.
-    loop = each[0] + float(np.mean(each[1:] or each)) * (len(commands) - 1)
-    print(
-        f"  sequential loop: {loop:.1f} s, from {len(chosen)} of {len(commands)} trials: {loop / ours:.1f}x",
-        flush=True,
-    )
+    loop, environment = 0.0, cold(folder)
+    for precision, own in commands.items():
+        chosen = own[:: max(len(own) * len(commands) // sample, 1)]
+        each = [measure(command, environment).seconds for command in chosen]
+        print(f"  {precision}, {len(each)} of {len(own)} trials:", *(f"{seconds:.1f}" for seconds in each))
+        # Only the first trial of a precision meets a cold cache.
+        loop += each[0] + float(np.mean(each[1:] or each)) * (len(own) - 1)
+    print(f"  sequential loop: {loop:.1f} s: {loop / ours:.1f}x", flush=True)
     environment, start = cold(folder), time.perf_counter()
     with ThreadPoolExecutor(cores()) as threads:
-        list(threads.map(lambda command: measure(command, environment), commands))
+        list(threads.map(lambda command: measure(command, environment), chain(*commands.values())))
     parallel = time.perf_counter() - start
     print(f"  parallel loop: {parallel:.1f} s: {parallel / ours:.2f}x", flush=True)
 
@@ -97,7 +100,9 @@ def compare(name: str, folder: Path, build_only: bool, sample: int, extra: list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build-only", action="store_true")
-    parser.add_argument("--sample", type=int, default=24, help="trials of the sequential loop to time")
+    parser.add_argument(
+        "--sample", type=int, default=24, help="trials of the sequential loop to time; 0 skips both loops"
+    )
     parser.add_argument("--model", action="append", choices=list(ENVELOPES))
     arguments, extra = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
