@@ -11,7 +11,8 @@ from shapesweep.records.trials import Failure
 # Lines that follow from an earlier error, or that come with builds that succeed.
 _NOISE = re.compile(
     r"Assertion engine != nullptr|Not all shapes are specified|no optimization profile has been defined"
-    r"|catchCudaError.*driver version is insufficient|Skipping tactic|While parsing node number"
+    r"|catchCudaError.*(driver version is insufficient|no CUDA-capable device)"
+    r"|Skipping tactic|While parsing node number"
     r"|--- (Begin|End) node ---|outside the range of INT32 was clamped"
 )
 

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 import threading
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,8 @@ from shapesweep.shapes.safe import SafeRanges
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from shapesweep.running.workers import Launcher
 
 PathLike = str | os.PathLike[str]
 
@@ -98,9 +101,7 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     The keywords are the options of `shapesweep run`, with underscores for hyphens. Raises UsageError
     for bad input and MachineError for what this machine cannot do. An interrupt saves results first.
     """
-    from shapesweep.models import info
-    from shapesweep.reporting import junit
-    from shapesweep.running import folders, sweep
+    from shapesweep.running import warming
 
     layers = [
         textfiles.read_spec(read.option("spec", read.path, spec)) if spec else {},
@@ -117,12 +118,22 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
                 chosen, precision=tuple(dict.fromkeys(lane.precision for lane in like.plan.lanes))
             )
     flags = Options.of({**layers[1], "model": chosen.model})
+    with closing(warming.launcher(chosen)) as launcher:
+        return _sweep(chosen, flags, like, launcher)
+
+
+def _sweep(chosen: Options, flags: Options, like: History | None, launcher: Launcher) -> Sweep | Planned:
+    """`flags` holds only what was given directly, and not by a spec or by --like."""
+    from shapesweep.models import info
+    from shapesweep.reporting import junit
+    from shapesweep.running import folders, sweep
+
     if (flags.min or flags.max) and chosen.dim != flags.dim:
         moved = precedence.moved_ends(info.read(chosen.model).signature, chosen, flags)
         chosen = replace(chosen, dim=chosen.dim + moved)
     checked = sweep.check(chosen)
     if chosen.dry_run:
-        dry = sweep.dry_run(checked, chosen)
+        dry = sweep.dry_run(checked, chosen, launcher)
         rows = [
             {"precision": p, **text.profile_texts(dry.signature, each)}
             for p in dry.precisions
@@ -139,7 +150,7 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
         # pandas takes half a second to import, which can pass while the workers start.
         threading.Thread(target=importlib.import_module, args=("shapesweep.reporting.exports",)).start()
         try:
-            sweep.run(checked, chosen, folder, record, like)
+            sweep.run(checked, chosen, folder, record, like, launcher)
         finally:
             if record.begun:
                 done = Sweep(folder, record.history(), chosen.strict)

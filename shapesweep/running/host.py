@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from shapesweep.running.workers import Launcher, Stopped, Worker
 _SERVICES = "shapesweep.running.services"
 _MODEL_MODULES = (f"{_SERVICES}.reference", f"{_SERVICES}.files")
 _LEAST_FREE = 2**30
+NO_GPU = ""  # The device of a worker that must not start the driver.
 
 
 def cores() -> int:
@@ -71,6 +72,23 @@ class Turns:
                 self._changed.notify_all()
 
 
+class Leaders:
+    """The first to come for a name goes ahead. Those after it wait until it is through, then go together."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._led: set[Hashable] = set()
+
+    @contextmanager
+    def follow(self, name: Hashable) -> Iterator[None]:
+        with self._locks.setdefault(name, threading.Lock()):
+            if name not in self._led:
+                self._led.add(name)
+                yield
+                return
+        yield
+
+
 class Host:
     """`timeout` is the seconds that any one call on a worker may take."""
 
@@ -81,14 +99,16 @@ class Host:
         jobs: int | None = None,
         devices: Sequence[int] = (),
         cpus: int | None = None,
+        launcher: Launcher | None = None,
     ) -> None:
         self.scratch, self.timeout, self.cpus = scratch, timeout, cpus or cores()
         self.devices = visible_devices(devices)
-        self.launcher = Launcher()
+        self.launcher = launcher or Launcher()
         self.trials = Turns(self.launcher.stopped, jobs or self.cpus)
         self.gpus = {device: Turns(self.launcher.stopped) for device in self.devices}
         self.residents = {device: Turns(self.launcher.stopped) for device in self.devices}
         self.peak_device_memory = 0
+        self.leaders = Leaders()
         self._load: Counter[str | None] = Counter()
         self._lock = threading.Lock()
         scratch.mkdir(parents=True, exist_ok=True)
@@ -120,12 +140,12 @@ class Host:
 
     def warm(self, backend: str | None) -> None:
         """Starts importing a backend, or with None what the reference needs."""
-        self.launcher.warm(_MODEL_MODULES if backend is None else _compiler_modules(backend))
+        self.launcher.warm(preloaded(backend))
 
     def compiler(
         self, backend: str, task: Task, log: Path | None = None, device: str | None = None
     ) -> Worker:
-        return self._service(_compiler_modules(backend), "compiler:Compiler", (backend, task), log, device)
+        return self._service(preloaded(backend), "compiler:Compiler", (backend, task), log, device)
 
     def reference(self, *arguments: Any) -> Worker:
         return self._service(_MODEL_MODULES, "reference:Reference", arguments, None, None)
@@ -136,7 +156,7 @@ class Host:
     def _service(
         self, preload: Sequence[str], name: str, arguments: tuple, log: Path | None, device: str | None
     ) -> Worker:
-        device = device or self.devices[0]
+        device = self.devices[0] if device is None else device
         environment = {} if device is None else {"CUDA_VISIBLE_DEVICES": device}
         worker = self.launcher.start(preload, log or self.scratch / "workers.log", environment)
         try:
@@ -155,5 +175,6 @@ class Host:
         self.launcher.close()
 
 
-def _compiler_modules(backend: str) -> tuple[str, str]:
-    return f"{_SERVICES}.compiler", backends.module_name(backend)
+def preloaded(backend: str | None) -> tuple[str, str]:
+    """The modules that a backend's workers need, or with None those of the reference."""
+    return _MODEL_MODULES if backend is None else (f"{_SERVICES}.compiler", backends.module_name(backend))

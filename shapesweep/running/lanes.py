@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -15,6 +14,7 @@ from shapesweep.backends.protocol import BuildOptions, Capabilities, Precision, 
 from shapesweep.errors import MachineError
 from shapesweep.records.sweeps import Lane
 from shapesweep.running.host import Host
+from shapesweep.running.warming import likely
 from shapesweep.running.workers import Failed
 from shapesweep.shapes.profiles import InputRange
 
@@ -26,12 +26,6 @@ _REWRITTEN = ("fp16", "bf16", "int8", "fp8")
 class Available:
     name: str
     capabilities: Capabilities
-
-
-def likely(names: Sequence[str]) -> list[str]:
-    """What `auto` will probably come to, without importing anything."""
-    auto = "tensorrt" if importlib.util.find_spec("tensorrt") else "tensorrt-rtx"
-    return list(dict.fromkeys(auto if name == "auto" else name for name in names))
 
 
 def find(host: Host, names: Sequence[str], options: BuildOptions, notes: list[str]) -> list[Available]:

@@ -144,6 +144,7 @@ class Planner:
                     known,
                     self._budget,
                     options.seed,
+                    can.builds_on_gpu or bool(options.build.architecture or options.build.plugins),
                 )
             ),
             lambda each: each.rule is not None and self._settled(each.rule),

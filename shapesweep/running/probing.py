@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -131,7 +131,9 @@ class Prober:
         """Raises Failed if the engine cannot be loaded or released."""
         order, probing = self._order, self._setup.probing
         if not order.lane.cannot_run:
-            self._ready(self._planned[0][1] if self._planned else "")
+            # Engines that load together compile the same kernels, which one could leave for the rest.
+            with self._host.leaders.follow(order.lane) if order.cached else nullcontext():
+                self._ready(self._planned[0][1] if self._planned else "")
             for case in self._ahead(self._planned):
                 self._probe(*case, timed=probing.latency)
                 if self._hopeless():

@@ -12,7 +12,7 @@ from shapesweep.analysis import causes
 from shapesweep.backends.protocol import Task
 from shapesweep.planning import ties
 from shapesweep.planning.learning import Learner, Oracle
-from shapesweep.running.host import Host
+from shapesweep.running.host import NO_GPU, Host
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
 from shapesweep.shapes import text
@@ -22,7 +22,7 @@ from shapesweep.shapes.request import Request
 from shapesweep.shapes.rules import Envelope, Period, Rule, Sum
 from shapesweep.shapes.space import Space
 
-_MOST_ASKING = 8
+_MOST_ASKING = 16
 
 
 @dataclass(frozen=True)
@@ -157,8 +157,9 @@ def joined_names(signature: Signature) -> tuple[Sum, ...]:
 class _BuilderOracle:
     """Asks the builder to check each point as the opt of a profile. Each worker parses once."""
 
-    def __init__(self, host: Host, backend: str, task: Task, model: Path, space: Space) -> None:
-        self._host, self._arguments, self._model, self._space = host, (backend, task), model, space
+    def __init__(self, host: Host, backend: str, task: Task, model: Path, space: Space, gpu: bool) -> None:
+        self._host, self._model, self._space = host, model, space
+        self._arguments = (backend, task, None, None if gpu else NO_GPU)
         self._whole = space.boxes(most=1)[0]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         self._threads = ThreadPoolExecutor(min(host.jobs, _MOST_ASKING))
@@ -224,12 +225,16 @@ def of_builder(
     known: Sequence[Sum],
     budget: float,
     seed: int,
+    gpu: bool = True,
 ) -> Rule | None:
-    """The builder's own limits, among the shapes of `space`. None if it cannot parse the model."""
+    """The builder's own limits, among the shapes of `space`. None if it cannot parse the model.
+
+    Without `gpu` the workers start sooner, since the driver lets processes in one at a time.
+    """
     domain = space.narrowed(Rule(space.envelope, tuple(known), confirmed=True))
     if not domain.boxes(most=1):
         return Rule(space.envelope, tuple(known), confirmed=True) if known else None
-    oracle = _BuilderOracle(host, backend, task, model, domain)
+    oracle = _BuilderOracle(host, backend, task, model, domain, gpu)
     try:
         if not oracle.parses():
             return None

@@ -15,7 +15,7 @@ from shapesweep.errors import MachineError
 from shapesweep.models.info import digest_files
 from shapesweep.options import Options
 from shapesweep.planning import grid
-from shapesweep.records.journal import NAME, Journal
+from shapesweep.records.journal import Journal
 from shapesweep.records.sweeps import History, Lane, Plan
 from shapesweep.running import folders, lanes, schedule, subject
 from shapesweep.running.bench import Bench
@@ -27,7 +27,7 @@ from shapesweep.running.probing import Probing, Setup
 from shapesweep.running.progress import Progress
 from shapesweep.running.references import References
 from shapesweep.running.subject import Subject
-from shapesweep.running.workers import Stopped
+from shapesweep.running.workers import Launcher, Stopped
 from shapesweep.shapes.axes import Signature
 from shapesweep.shapes.profiles import Profile
 from shapesweep.shapes.space import Space
@@ -61,17 +61,14 @@ def _check_size(checked: Subject, options: Options) -> None:
 
 @contextmanager
 def _surveying(
-    checked: Subject, options: Options, folder: Path, notes: list[str]
+    checked: Subject, options: Options, folder: Path, notes: list[str], launcher: Launcher | None
 ) -> Iterator[tuple[Subject, Host, References]]:
     scratch = folder / ".scratch"
     shutil.rmtree(scratch, ignore_errors=True)  # A killed sweep could not clear it.
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        host = stack.enter_context(closing(Host(scratch, options.timeout, options.jobs, options.devices)))
-        for backend in [] if options.dry_run or options.ray else lanes.likely(options.backend):
-            host.warm(backend)
-        if not (folder / NAME).exists():  # A sweep that resumes may need no reference.
-            host.warm(None)
+        host = Host(scratch, options.timeout, options.jobs, options.devices, launcher=launcher)
+        stack.callback(host.close)
         ready = subject.prepare(checked, options, host, folder, notes)
         _check_size(ready, options)
         references = References(host, ready.reference, ready.recipe, options.reference == "cuda")
@@ -82,10 +79,13 @@ def _surveying(
         yield ready, host, references
 
 
-def dry_run(checked: Subject, options: Options) -> DryRun:
+def dry_run(checked: Subject, options: Options, launcher: Launcher | None = None) -> DryRun:
     """Asks the model but no builder, and leaves nothing behind."""
     notes: list[str] = []
-    with tempfile.TemporaryDirectory() as folder, _surveying(checked, options, Path(folder), notes) as parts:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _surveying(checked, options, Path(folder), notes, launcher) as parts,
+    ):
         planner = Planner(parts[0], options, parts[1], parts[2], None, notes)
         rule = planner.survey_model().rule
         space = Space(planner.request.signature, planner.envelope([rule]), [rule])
@@ -97,12 +97,17 @@ def dry_run(checked: Subject, options: Options) -> DryRun:
 
 
 def run(
-    checked: Subject, options: Options, folder: Path, journal: Journal, like: History | None = None
+    checked: Subject,
+    options: Options,
+    folder: Path,
+    journal: Journal,
+    like: History | None = None,
+    launcher: Launcher | None = None,
 ) -> None:
     """Adds to the journal until the sweep is done or its budget is spent. The folder must be locked."""
     notes: list[str] = []
     with ExitStack() as stack:
-        ready, host, references = stack.enter_context(_surveying(checked, options, folder, notes))
+        ready, host, references = stack.enter_context(_surveying(checked, options, folder, notes, launcher))
         progress = stack.enter_context(closing(Progress(options.progress)))
         if options.time_budget:
             alarm = threading.Timer(options.time_budget, host.launcher.stop)

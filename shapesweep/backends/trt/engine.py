@@ -44,6 +44,7 @@ class TensorRTEngine:
             )
             if None in self._contexts.values():
                 raise library.refusal("The execution context could not be created.")
+        self._share_kernels()
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._inputs = [
             name for name in names if engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT
@@ -164,11 +165,14 @@ class TensorRTEngine:
 
         return {"BF16": ml_dtypes.bfloat16, "FP8": ml_dtypes.float8_e4m3fn}[kind]
 
-    def close(self) -> None:
+    def _share_kernels(self) -> None:
         if self._cache_file and self._cache is not None:
             partial = self._cache_file.with_suffix(f".{os.getpid()}")
             partial.write_bytes(self._cache.serialize())
             partial.replace(self._cache_file)
+
+    def close(self) -> None:
+        self._share_kernels()
         self._contexts.clear()
         self._device.free()
         self._engine = None
