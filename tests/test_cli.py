@@ -317,6 +317,11 @@ def test_the_recommended_engine_is_kept(typed):
     assert Path("results/model", trial["engine"]).stat().st_size == trial["engine_bytes"]
 
 
+def test_an_engine_that_cannot_be_kept_is_mentioned(typed):
+    done = typed(f"run model.onnx {SMALL} --keep-engines")
+    assert "--keep-engines kept nothing for onnxruntime" in done.out
+
+
 def test_a_model_that_is_already_fp16_runs_as_it_is(typed):
     done = typed(f"run {save(network(half=True))} --max 2x3x8x8 {CPU} --json")
     assert [(each["precision"], each["status"]) for each in done.data["trials"]] == [("fp16", "verified")]

@@ -118,6 +118,14 @@ def test_a_given_engine_is_blamed_only_if_it_is_wrong():
         assert (found.verdict, found.suspects, found.engines[0].reproduces) == (verdict, (), engine == wrong)
 
 
+def test_the_engine_of_another_model_is_refused_and_not_blamed():
+    g = Net()
+    g.output(g.Relu(g.input("image", ["n", 3, "h", "w"])), 4)
+    Path("engine").write_bytes(bytes(save(g, "other.onnx")))
+    with pytest.raises(UsageError, match="--engine was not built from small"):
+        judged(small(), {"x": RIGHT}, infer(small(gain=1.3, name="wrong.onnx"), x=RIGHT), engine="engine")
+
+
 def test_an_engine_is_built_to_tell_the_two_apart():
     found = judged(small(), {"x": RIGHT}, {"y": np.zeros((1, 4, 10, 15), np.float32)})
     assert (found.verdict, found.suspects, found.engines[0].status) == ("application", (), "verified")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from shapesweep.analysis.findings import Findings
 from shapesweep.analysis.pairing import Outcome, Shapes, Side, built, shared_outcomes
 from shapesweep.analysis.verdicts import FAILING, Trial
+from shapesweep.records.sweeps import NOT_SWEPT
 from shapesweep.shapes.text import counted
 
 # An error has grown when it doubles and reaches this share of the gate, which correct engines stay under.
@@ -112,7 +113,7 @@ def _plain(value: object) -> str:
 
 def lost_precision(side: Side, other: Findings) -> Change | None:
     """A precision that worked in A, and that B asked for but its backend does not have."""
-    start = f"{side.lane.precision} was not swept, as"
+    start = side.lane.precision + NOT_SWEPT
     said = next((note for note in other.plan.notes if note.startswith(start)), None)
     if said is None or not side.target.profiles:
         return None

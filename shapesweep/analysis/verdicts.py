@@ -10,7 +10,7 @@ from functools import cached_property
 from shapesweep.analysis import causes
 from shapesweep.records.sweeps import History, Plan, Tolerances
 from shapesweep.records.trials import Attempt, Failure, Measurement, Probe
-from shapesweep.shapes.profiles import Point, Profile
+from shapesweep.shapes.profiles import SAMPLE, Point, Profile
 
 # Gates on the relative L2 error; docs/accuracy.md has the reasons.
 GATES = {
@@ -105,7 +105,7 @@ class Trial:
         worst: dict[Point, str] = {}
         for probe, status in self.probes:
             # A sample that the model rejects says nothing about its shape.
-            if status != "invalid" or not probe.case.startswith("sample "):
+            if status != "invalid" or not probe.case.startswith(SAMPLE):
                 worst[probe.point] = min(status, worst.get(probe.point, status), key=_SHAPE_ORDER.index)
         return worst
 

@@ -14,9 +14,7 @@ import numpy as np
 
 from shapesweep.models.roles import Role
 from shapesweep.shapes.axes import Signature, Tensor
-from shapesweep.shapes.profiles import Shape
-
-SAMPLE = "sample "
+from shapesweep.shapes.profiles import SAMPLE, Shape
 
 # The share of an image's variance at 1, 2, 4... pixels. Neighbours then correlate at about 0.9, as in
 # a detailed photograph, which is rough enough to show a misplaced pixel. A model that samples at

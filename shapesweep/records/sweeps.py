@@ -10,6 +10,9 @@ from shapesweep.records.trials import Attempt
 from shapesweep.shapes.axes import Signature
 from shapesweep.shapes.rules import Envelope, Rule
 
+# A note on a precision that a backend lacks has this after its name. Journals hold it, so it cannot change.
+NOT_SWEPT = " was not swept, as"
+
 
 @dataclass(frozen=True)
 class Lane:

@@ -276,6 +276,17 @@ def evidence(findings: Findings) -> str:
     )
 
 
+def unkept(findings: Findings) -> list[str]:
+    """Why --keep-engines saved no file for some recommended profile."""
+    if not findings.plan.options.get("keep_engines"):
+        return []
+    attempts = [findings.by_id[p.trial].attempt for target in findings.safe.targets for p in target.profiles]
+    return [
+        f"--keep-engines kept nothing for {backend}, which made no engine file that runs on its own."
+        for backend in dict.fromkeys(each.backend for each in attempts if each.engine_bytes is None)
+    ]
+
+
 def undone(findings: Findings) -> list[str]:
     left = findings.history.undone
     return ["The sweep did not finish. Run the same command to resume it."] if left is None else list(left)

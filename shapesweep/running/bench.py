@@ -13,7 +13,6 @@ from pathlib import Path
 
 from shapesweep.analysis import causes
 from shapesweep.backends.protocol import Built, Task
-from shapesweep.models.data import SAMPLE
 from shapesweep.records.sweeps import Lane
 from shapesweep.records.trials import Attempt, Failure
 from shapesweep.running.host import Host
@@ -21,6 +20,7 @@ from shapesweep.running.probing import Order, Prober, Setup
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
 from shapesweep.shapes import text
+from shapesweep.shapes.profiles import SAMPLE
 from shapesweep.shapes.space import Space
 
 _CALIBRATION_SHAPES = 8

@@ -9,7 +9,7 @@ from shapesweep.analysis import causes
 from shapesweep.analysis.verdicts import Gate
 from shapesweep.backends.protocol import Task
 from shapesweep.errors import MachineError, UsageError
-from shapesweep.models.data import SAMPLE, Recipe, Sample
+from shapesweep.models.data import Recipe, Sample
 from shapesweep.models.info import ModelInfo
 from shapesweep.options import Options
 from shapesweep.records.comparisons import EngineCheck
@@ -17,7 +17,7 @@ from shapesweep.records.trials import Probe
 from shapesweep.running import lanes
 from shapesweep.running.host import Host, cores
 from shapesweep.running.workers import Failed, Worker
-from shapesweep.shapes.profiles import Point, Profile
+from shapesweep.shapes.profiles import SAMPLE, Point, Profile
 
 
 @dataclass(frozen=True)

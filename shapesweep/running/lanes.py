@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from shapesweep.analysis import causes
 from shapesweep.backends.protocol import BuildOptions, Capabilities, Precision, Task
 from shapesweep.errors import MachineError
-from shapesweep.records.sweeps import Lane
+from shapesweep.records.sweeps import NOT_SWEPT, Lane
 from shapesweep.running.host import Host
 from shapesweep.running.warming import likely
 from shapesweep.running.workers import Failed
@@ -128,9 +128,7 @@ def plan(
     for precision in (held,) if held else precisions or DEFAULT_PRECISIONS:
         support = can.precisions.get(precision, Precision(None, "it has no such mode"))
         if support.typing is None:
-            notes.append(
-                f"{precision} was not swept, as {backend.name} {can.version} cannot do it: {support.note}."
-            )
+            notes.append(f"{precision}{NOT_SWEPT} {backend.name} {can.version} cannot do it: {support.note}.")
             continue
         if support.note:
             notes.append(f"{precision} on {backend.name}: {support.note}.")

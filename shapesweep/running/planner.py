@@ -15,7 +15,7 @@ from shapesweep.models.info import digest_files
 from shapesweep.options import Options
 from shapesweep.options.textfiles import read_traffic
 from shapesweep.records.journal import Journal
-from shapesweep.records.sweeps import Plan
+from shapesweep.records.sweeps import NOT_SWEPT, Plan
 from shapesweep.running import lanes, survey
 from shapesweep.running.cluster import Cluster
 from shapesweep.running.evaluator import key
@@ -211,7 +211,7 @@ class Planner:
             )
         ]
         if not planned:
-            raise MachineError(" ".join(note for note in self.notes if "was not swept" in note))
+            raise MachineError(" ".join(note for note in self.notes if NOT_SWEPT in note))
         repeatable = options.repeatable()
         plan = Plan(
             id="",

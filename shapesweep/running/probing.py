@@ -12,7 +12,7 @@ from pathlib import Path
 
 from shapesweep.analysis.verdicts import FAILING, Gate
 from shapesweep.backends.protocol import BuildOptions
-from shapesweep.models.data import SAMPLE, Recipe
+from shapesweep.models.data import Recipe
 from shapesweep.models.info import ModelInfo
 from shapesweep.planning import probes
 from shapesweep.records.sweeps import Lane, Plan
@@ -20,7 +20,7 @@ from shapesweep.records.trials import Probe
 from shapesweep.running.host import Host
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
-from shapesweep.shapes.profiles import Point, Profile
+from shapesweep.shapes.profiles import SAMPLE, Point, Profile
 from shapesweep.shapes.space import Space
 
 _AHEAD = 6

@@ -18,7 +18,7 @@ from shapesweep.analysis.verdicts import Gate, needed
 from shapesweep.backends.protocol import Refusal
 from shapesweep.errors import UsageError
 from shapesweep.models import dumps, slips
-from shapesweep.models.data import SAMPLE, Recipe, Sample
+from shapesweep.models.data import Recipe, Sample
 from shapesweep.models.info import ModelInfo
 from shapesweep.models.misreads import misreads
 from shapesweep.models.samples import Pixels
@@ -26,6 +26,7 @@ from shapesweep.records.comparisons import Search, Suspect
 from shapesweep.records.trials import Measurement
 from shapesweep.running.services import meant, stored
 from shapesweep.running.services.reference import Reference
+from shapesweep.shapes.profiles import SAMPLE
 
 # A slip must come this many times closer to the application's output than the right answer does.
 _CLOSER = 3
