@@ -82,6 +82,33 @@ def test_axes_that_share_a_placeholder_are_separated(model, grid, failed):
     assert shapesweep.load(result.run).safe.check("4x3x6x8")
 
 
+def test_separate_axes_are_no_fix_for_another_fault(model):
+    source = onnx.load(model("if_resize"))
+    for dim in source.graph.input[0].type.tensor_type.shape.dim[2:]:
+        dim.dim_param = "?"
+    for dim in source.graph.output[0].type.tensor_type.shape.dim:
+        dim.ClearField("dim_param")
+    result = fix(sweep(save(source), min="1x3x96x96", max="1x3x104x104", **RTX), progress=False)
+    assert result.model is None and len(result.profiles) == 2
+    assert result.tried[0]["remedy"] == "separate-axes" and "build_failed" in result.tried[0]["objection"]
+
+
+def test_a_fix_must_pass_the_gate_that_the_run_was_loaded_with(model):
+    pytest.importorskip("tvm")
+    folder = sweep(model("layernorm_overflow"), max="2x8x32", **HALF).folder
+    result = fix(shapesweep.load(folder, tolerance=0.02), progress=False)
+    assert result.status == "verified" and set(shapesweep.load(result.run).probes.tolerance) == {0.02}
+
+
+def test_the_gate_given_to_show_outlasts_explain_and_fix(model):
+    pytest.importorskip("tvm")
+    run = sweep(model("layernorm_overflow"), max="2x8x32", **{**HALF, "precision": "fp32,fp16"})
+    assert run.safe.check("2x8x32", "fp32")
+    cli_json("show", run.folder, "--tolerance", "1e-12")
+    assert explain(run.folder, progress=False).ok and fix(run.folder, progress=False).ok
+    assert not shapesweep.SafeRanges.load(run.folder).check("2x8x32", "fp32")
+
+
 def test_a_blamed_node_is_rewritten():
     pytest.importorskip("tvm")
     g = Net()  # TVM wants the output padding under the stride, whatever the dilation.

@@ -17,7 +17,7 @@ from shapesweep.api.sweeps import PathLike, Sweep, load
 from shapesweep.errors import MachineError, UsageError
 from shapesweep.options import read
 from shapesweep.records.files import write_text
-from shapesweep.reporting import reproducer
+from shapesweep.reporting import exports, reproducer
 from shapesweep.running.repair import blame, symptoms, workshop
 from shapesweep.running.repair.blame import Blame, Culprit
 from shapesweep.running.repair.workshop import Workshop
@@ -89,7 +89,7 @@ def explain(
         except Failed as failed:
             raise MachineError(f"The model could not be cut. {failed}") from None
         write_text(folder / "explain.json", json.dumps(result.as_data(), indent=2) + "\n")
-    sweep.export()
+    exports.write_report(sweep.findings, sweep.folder)
     return result
 
 

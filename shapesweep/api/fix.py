@@ -19,13 +19,14 @@ from shapesweep.errors import MachineError
 from shapesweep.models import files
 from shapesweep.options import read
 from shapesweep.records.files import atomic, write_text
-from shapesweep.reporting import snippets
+from shapesweep.reporting import exports, snippets
 from shapesweep.running.repair import symptoms, verifying, workshop
 from shapesweep.running.repair.blame import Culprit
 from shapesweep.running.repair.remedies import KEEP_FP32, Remedies, Tried
 from shapesweep.running.repair.workshop import Workshop
 from shapesweep.running.workers import Failed
 from shapesweep.shapes import text
+from shapesweep.shapes.safe import SafeProfile
 
 _SEARCH_BUILDS = 32
 _LISTED = 12
@@ -33,7 +34,7 @@ _LISTED = 12
 
 @dataclass(frozen=True)
 class Fix:
-    """Either a `model` and its `changes`, or `profiles` for the model as it is, or neither.
+    """A `model` and its `changes`, or `profiles` to use in place of the trial's, or both, or neither.
 
     `status` is `verified`, or `builds` if no numbers were judged, and `run` is the sweep that shows it.
     `tried` gives the `remedy`, `changes` and `objection` of each that did not work.
@@ -96,7 +97,7 @@ def fix(
         except Failed as failed:
             raise MachineError(f"The model could not be changed. {failed}") from None
         write_text(folder / "fix.json", json.dumps(result.as_data(), indent=2) + "\n")
-    sweep.export()
+    exports.write_report(sweep.findings, sweep.folder)
     return result
 
 
@@ -153,17 +154,13 @@ class _Fixer:
             why = f"no {verifying.MOST_PROFILES} or fewer that work were found to hold the trial's shapes"
             self._rejected.append(Tried("other profiles", (), why))
             return None
-        signature, verified = findings.plan.signature, all(each.verified for each in profiles)
-        rows = [
-            {**text.profile_texts(signature, each.profile), "flags": snippets.flags(signature, each.profile)}
-            for each in profiles
-        ]
+        rows, verified = _rows(findings, profiles), all(each.verified for each in profiles)
         what = "Another profile is" if len(rows) == 1 else f"{len(rows)} other profiles are"
         summary = (
             f"The model needs no change. {what} all it takes to hold the working shapes of trial {trial.id}: "
             f"{'; '.join(row['flags'] for row in rows)}. {_standing(verified, shop)}"
         )
-        return self._result(summary, profiles=tuple(rows), status=_status(verified), run=str(run))
+        return self._result(summary, profiles=rows, status=_status(verified), run=str(run))
 
     def _taken(self, tried: Tried) -> Fix | None:
         if tried.model is None or tried.findings is None:
@@ -178,14 +175,17 @@ class _Fixer:
                 with atomic(target) as partial:
                     shutil.copyfile(source, partial)
         verified = verifying.verified(after, trial)
-        gain = (
-            f"passes where trial {trial.id} failed" if trial.failed else "frees axes that TensorRT held equal"
-        )
+        others = _rows(after, verifying.instead(after, trial))
+        passes = trial.failed and not others
+        gain = f"passes where trial {trial.id} failed" if passes else "frees axes that TensorRT held equal"
         sentences = [
             f"The model with {self._changed(tried)} {gain}, and a sweep of "
             f"{text.counted(len(after.trials), 'trial')} against the original found nothing that it breaks.",
             _standing(verified, self._shop),
         ]
+        if others:
+            flags = "; ".join(row["flags"] for row in others)
+            sentences.append(f"The profile of trial {trial.id} was not tried on it. Build it with {flags}.")
         if tried.remedy == KEEP_FP32:
             sentences.append(
                 f"It is already {trial.attempt.precision} elsewhere, so build it as it is, strongly typed."
@@ -198,6 +198,7 @@ class _Fixer:
             " ".join(sentences),
             model=str(model),
             changes=tuple(tried.changes),
+            profiles=others,
             status=_status(verified),
             run=str(tried.model.parent),
         )
@@ -219,6 +220,14 @@ class _Fixer:
                     "Only a model that shapesweep converts can keep nodes in fp32: sweep the fp32 one in fp16."
                 )
         return " ".join(sentences)
+
+
+def _rows(findings: Findings, profiles: Sequence[SafeProfile]) -> tuple[dict[str, str], ...]:
+    signature = findings.plan.signature
+    return tuple(
+        {**text.profile_texts(signature, each.profile), "flags": snippets.flags(signature, each.profile)}
+        for each in profiles
+    )
 
 
 def _blame_words(culprits: Sequence[Culprit], finished: bool) -> list[str]:

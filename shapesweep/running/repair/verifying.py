@@ -36,6 +36,14 @@ def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
     return profiles if _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
 
 
+def instead(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
+    """The safe profiles to use in place of a failed trial's own, unless that was seen to work in `findings`."""
+    same, target = twin(findings, trial), target_of(findings, trial)
+    if not trial.failed or target is None or (same and not same.failed):
+        return ()
+    return [each for each in target.profiles if each.profile.box.meets(trial.profile.box)]
+
+
 def _right_where_wrong(findings: Findings, target: Target, wrong: Sequence[Point]) -> bool:
     """A sweep that chose its own probes may have missed the fault, so it must have run one of its shapes."""
     said = [findings.safe.check_point(point, [target]) for point in wrong]
@@ -91,6 +99,8 @@ def objection_to_axes(before: Findings, after: Findings, trial: Trial) -> str:
     if old is None or new is None or not new.profiles:
         failed = next((each for each in after.trials if each.failed), None)
         return f"the profile with {_state(after, failed)}" if failed else "no profile is usable"
+    if trial.failed and (same := twin(after, trial)) and same.failed:
+        return f"the profile with {_state(after, same)}"
     for target in before.safe.targets:
         (now,) = after.safe.select(target.precision, target.backend)[:1]
         due = [each.profile.box for each in target.profiles] + [trial.profile.box] * (
