@@ -27,10 +27,23 @@ def test_followers_wait_for_their_own_leader_and_then_go_together():
     assert seen == ["fp16", "leader", "fp32", "fp32", "fp32"]
 
 
+def test_a_leader_that_hangs_is_overtaken():
+    leaders, seen = Leaders(patience=0.01), []
+    with leaders.follow("fp32"):
+        with leaders.follow("fp32"):
+            seen.append("follower")
+        seen.append("leader")
+    assert seen == ["follower", "leader"]
+
+
 def test_a_leader_that_fails_holds_nobody_back():
-    leaders = Leaders()
+    leaders, went = Leaders(patience=3600), threading.Event()
     with pytest.raises(MemoryError), leaders.follow("fp32"):
         raise MemoryError
-    with leaders.follow("fp32"), leaders.follow("fp32"):
-        went = True
-    assert went
+
+    def follow():
+        with leaders.follow("fp32"):
+            went.set()
+
+    threading.Thread(target=follow, daemon=True).start()
+    assert went.wait(60)

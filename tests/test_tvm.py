@@ -136,3 +136,11 @@ def test_cuda_without_a_gpu_is_a_machine_error(model, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(shapesweep.MachineError, match="needs a GPU"):
         sweep(model("layernorm_overflow"), max="1x2x32", backend="tvm", target="cuda")
+
+
+def test_a_profile_that_is_built_once_shares_no_cache():
+    g = Net()
+    g.output(g.Relu(g.input("x", ["n"])), 1)
+    result = sweep(save(g), dim="n=" + ",".join(map(str, range(1, 18))), grid="exact", backend="tvm")
+    attempts = [each for group in result.findings.history.attempts.values() for each in group]
+    assert len(attempts) == 17 and not any(each.cached for each in attempts)

@@ -31,6 +31,9 @@ class ModelInfo:
     opset: int
     held: str | None
 
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
     def digest(self) -> str:
         return digest_files(self.files)
 

@@ -70,7 +70,7 @@ def _failures(findings: Findings) -> list[str]:
 def render(findings: Findings, folder: Path) -> str:
     """GitHub-flavoured Markdown, in which names and messages stay text."""
     cautions = filter(None, (wording.unchecked(findings), *wording.undone(findings)))
-    notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
+    notes = wording.notes(findings)
     blocks = [
         f"## {_plain(wording.title(findings))}",
         *(f"> **{_plain(words)}**" for words in cautions),

@@ -58,12 +58,7 @@ def render(findings: Findings, folder: Path) -> str:
         )
     if any(group.example.failed for group in findings.groups):
         failures.append("`shapesweep explain` names the node at fault, and `shapesweep fix` tries remedies.")
-    notes = [
-        *findings.plan.notes,
-        *wording.accuracy(findings),
-        *wording.latency(findings),
-        *wording.unkept(findings),
-    ]
+    notes = wording.notes(findings)
     tested = wording.artefacts(findings)
     closing = [wording.evidence(findings), f"Results for {wording.title(findings)} are in {folder}"]
     closing += [f"{what}: {folder / name}" for name, what in list(tested.items())[:4]]

@@ -276,15 +276,23 @@ def evidence(findings: Findings) -> str:
     )
 
 
-def unkept(findings: Findings) -> list[str]:
+def notes(findings: Findings) -> list[str]:
+    return [*findings.plan.notes, *accuracy(findings), *latency(findings), *_unkept(findings)]
+
+
+def _unkept(findings: Findings) -> list[str]:
     """Why --keep-engines saved no file for some recommended profile."""
     if not findings.plan.options.get("keep_engines"):
         return []
     attempts = [findings.by_id[p.trial].attempt for target in findings.safe.targets for p in target.profiles]
-    return [
-        f"--keep-engines kept nothing for {backend}, which made no engine file that runs on its own."
-        for backend in dict.fromkeys(each.backend for each in attempts if each.engine_bytes is None)
-    ]
+    lines = (
+        f"--keep-engines kept nothing for {each.backend}, which made no engine file that runs on its own."
+        if each.engine_bytes is None
+        else "--keep-engines did not keep every recommended engine. Build the others with --grid exact."
+        for each in attempts
+        if not each.engine
+    )
+    return list(dict.fromkeys(lines))
 
 
 def undone(findings: Findings) -> list[str]:

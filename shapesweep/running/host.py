@@ -73,20 +73,22 @@ class Turns:
 
 
 class Leaders:
-    """The first to come for a name goes ahead. Those after it wait until it is through, then go together."""
+    """The first to come for a name goes ahead. The rest wait until it is through, or for `patience` seconds."""
 
-    def __init__(self) -> None:
-        self._locks: dict[Hashable, threading.Lock] = {}
-        self._led: set[Hashable] = set()
+    def __init__(self, patience: float = 60) -> None:
+        self._patience = patience
+        self._through: dict[Hashable, threading.Event] = {}
 
     @contextmanager
     def follow(self, name: Hashable) -> Iterator[None]:
-        with self._locks.setdefault(name, threading.Lock()):
-            if name not in self._led:
-                self._led.add(name)
-                yield
-                return
-        yield
+        own = threading.Event()
+        through = self._through.setdefault(name, own)
+        if through is not own and not through.wait(self._patience):
+            through.set()  # It may hang, so let nobody else wait for it.
+        try:
+            yield
+        finally:
+            own.set()
 
 
 class Host:

@@ -45,8 +45,7 @@ class _Entry:
 class References:
     def __init__(self, host: Host, model: ModelInfo, recipe: Recipe, cuda: bool = False) -> None:
         free = memory.available()
-        weights = sum(file.stat().st_size for file in model.files)
-        count = 1 if cuda else max(min(host.cpus, _MOST_WORKERS, free // (6 * weights + 2**32)), 1)
+        count = 1 if cuda else max(min(host.cpus, _MOST_WORKERS, free // (6 * model.size() + 2**32)), 1)
         self._host = host
         self._arguments = (model, recipe, cuda, max(host.cpus // count, 1), free // (2 * count))
         self._threads = ThreadPoolExecutor(count)

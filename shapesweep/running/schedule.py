@@ -15,6 +15,8 @@ from shapesweep.running.workers import Stopped
 from shapesweep.shapes.profiles import Profile
 from shapesweep.shapes.text import counted
 
+# These modes may not build a profile again to confirm it. It gets no shared cache, and its dense probes at once.
+BUILT_ONCE = ("exact", "like")
 _THOROUGH_WHEN_EXACT = 16
 
 
@@ -34,8 +36,7 @@ def each_lane(work: Callable[[Lane], str], planned: Sequence[Lane], host: Host) 
 def sweep_lane(evaluator: Evaluator, profiles: Sequence[Profile], mode: str, keep_engines: bool) -> str:
     """Returns what was left undone."""
     name = f"{evaluator.lane.precision} on {evaluator.lane.backend}"
-    # These two modes may not build a profile again, so it gets its dense probes the first time.
-    rebuilds = mode not in ("exact", "like")
+    rebuilds = mode not in BUILT_ONCE
     thorough = 1 if rebuilds else len(profiles) * (len(profiles) <= _THOROUGH_WHEN_EXACT or keep_engines)
     undone = ""
     try:

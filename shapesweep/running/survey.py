@@ -10,8 +10,10 @@ from pathlib import Path
 
 from shapesweep.analysis import causes
 from shapesweep.backends.protocol import Task
+from shapesweep.models import info
 from shapesweep.planning import ties
 from shapesweep.planning.learning import Learner, Oracle
+from shapesweep.running import memory
 from shapesweep.running.host import NO_GPU, Host
 from shapesweep.running.references import References
 from shapesweep.running.workers import Failed, Worker
@@ -162,7 +164,8 @@ class _BuilderOracle:
         self._arguments = (backend, task, None, None if gpu else NO_GPU)
         self._whole = space.boxes(most=1)[0]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        self._threads = ThreadPoolExecutor(min(host.jobs, _MOST_ASKING))
+        room = memory.available() // (4 * info.read(model).size() + 2**29)
+        self._threads = ThreadPoolExecutor(max(min(host.jobs, _MOST_ASKING, room), 1))
         self.example = ""
 
     def start(self) -> Worker:
@@ -201,11 +204,12 @@ class _BuilderOracle:
         try:
             worker.call("check_shapes", ranges, timeout=self._host.patience)
         except Failed as failed:
-            if failed.fatal:
+            found = causes.diagnose(failed.failure)
+            if failed.fatal or found.cause == "out_of_memory":
                 worker.close()
                 return None
             # Any other failure is a fault of the profile, which is the search's business.
-            if (found := causes.diagnose(failed.failure)).cause in ("invalid_shape", "volume_limit"):
+            if found.cause in ("invalid_shape", "volume_limit"):
                 answer, self.example = False, self.example or found.message
         self._idle.put(worker)
         return answer

@@ -147,7 +147,7 @@ def run(
             space = local.spaces[lane.backend]
             exactly = schedule.repeated(like, lane, plan) if like else {}
             profiles = list(exactly) if like else grid.plan(mode, planner.request, space, options.levels)
-            cached = lane.backend in caching and not lane.cannot_run
+            cached = lane.backend in caching and not lane.cannot_run and mode not in schedule.BUILT_ONCE
             evaluator = Evaluator(
                 lane, space, key(salt, lane), journal, bench, threads, most, cached, progress.count, exactly
             )

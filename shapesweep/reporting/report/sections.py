@@ -44,7 +44,7 @@ def summary(findings: Findings, formats: Sequence[str] = _FORMATS) -> Markup:
     ]
     if len(findings.groups) > _HEADLINES:
         faults.append(tag("li", f"And {counted(len(findings.groups) - _HEADLINES, 'more kind')} of failure."))
-    notes = [*findings.plan.notes, *wording.accuracy(findings), *wording.latency(findings)]
+    notes = wording.notes(findings)
     model = findings.plan.model
     return fragment(
         tag("h3", wording.title(findings).replace(model, Path(model).name, 1), class_="title"),
