@@ -186,7 +186,7 @@ def test_ranges_prints_only_what_can_be_pasted(typed, swept):
     assert 'set_shape("input", (1, 3, 8, 8), (2, 3, 32, 32), (2, 3, 32, 32))' in pasted("python")
     assert [each["min"] for each in json.loads(pasted("json"))["profiles"]] == [low]
     tested = typed(f"ranges {swept}/safe.json --precision fp16 --format trtexec").err
-    assert Path(tested.split(" is ")[1].strip().removesuffix(".")).is_file()
+    assert Path(tested.splitlines()[0].split(" is ")[1].removesuffix(".")).is_file()
     assert [typed(f"ranges {swept} {flag}").code for flag in ("--format xml", "--precision int8")] == [2, 2]
 
 
@@ -315,6 +315,31 @@ def test_the_recommended_engine_is_kept(typed):
     flags = "--min 1x3x4x4 --max 2x3x8x8 --precision fp32 --grid exact --probes 2 --backend tensorrt-rtx"
     (trial,) = typed(f"run model.onnx {flags} --keep-engines --json").data["trials"]
     assert Path("results/model", trial["engine"]).stat().st_size == trial["engine_bytes"]
+
+
+def test_a_file_that_is_not_ours_is_never_replaced(typed):
+    typed(f"run model.onnx {SMALL}")
+    written = {each.name for each in Path("results/model").glob("[a-z]*.*")} - {"journal.jsonl"}
+    assert len(written) == 6
+    for index, name in enumerate(written):
+        Path(f"mine{index}").mkdir()
+        Path(f"mine{index}", name).write_text("mine")
+        done = typed(f"run model.onnx {SMALL} --out mine{index}")
+        assert (done.code, Path(f"mine{index}", name).read_text()) == (2, "mine") and name in done.err
+
+
+def test_ranges_says_that_a_profile_has_holes(typed, model):
+    typed(f"run {model('deconv_residual')} --min 1x3x8x8 --max 1x3x16x16 --max-builds 1 {CPU} --out holes")
+    assert "h is even" in typed("ranges holes").out
+    pasted = typed("ranges holes --format trtexec")
+    assert "h is even" in pasted.err and "even" not in pasted.out
+    typed(f"run model.onnx {SMALL}")
+    assert "not every shape" not in typed("ranges results/model").out
+
+
+def test_a_size_is_offered_when_the_whole_envelope_is_rejected(typed, model):
+    done = typed(f"run {model('topk_fixed')} --max 2x3x70x70 {CPU}")
+    assert "The nearest sizes that work: n=2 h=80 w=80." in " ".join(done.out.split())
 
 
 def test_an_engine_that_cannot_be_kept_is_mentioned(typed):

@@ -143,6 +143,7 @@ def _sweep(chosen: Options, flags: Options, like: History | None, launcher: Laun
     if chosen.junit:
         folders.check_writable(chosen.junit, "--junit")
     folder = chosen.folder
+    folders.check_ours(folder)
     with folders.locked(folder):
         record = journal.Journal(folder)
         if chosen.progress and (before := record.model) not in (None, str(chosen.model)):

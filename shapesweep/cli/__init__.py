@@ -82,7 +82,7 @@ def main(arguments: list[str] | None = None) -> None:
     except ShapesweepError as error:
         output.fail(str(error), error.exit_code, as_json)
     except output.Interrupted:
-        saved = " Results so far are saved, and the same command resumes." * (arguments[:1] == ["run"])
+        saved = " Any results so far are saved, and the same command resumes." * (arguments[:1] == ["run"])
         output.fail(f"Interrupted.{saved}", 130, as_json)
     except SystemExit as ending:
         # typer has refused the command line, and said so on stderr alone.

@@ -42,6 +42,8 @@ def _answer(findings: Findings, targets: Sequence[Target]) -> list[str]:
             )
     if len(target.profiles) > _PROFILES:
         lines.append(f"  and {len(target.profiles) - _PROFILES} more, which `shapesweep ranges` lists")
+    elif len(target.profiles) > 2:
+        lines.append("  `shapesweep ranges` prints the flags of each.")
     return lines + [_wrapped(words, "  ") for words in [wording.gaps(findings, target)] if words]
 
 

@@ -11,7 +11,7 @@ from shapesweep.analysis.findings import Findings, Group
 from shapesweep.analysis.verdicts import FAILING, needed
 from shapesweep.shapes import text
 from shapesweep.shapes.rules import Rule, Sum
-from shapesweep.shapes.safe import SafeProfile, Target
+from shapesweep.shapes.safe import SafeProfile, SafeRanges, Target
 from shapesweep.shapes.space import Space
 from shapesweep.shapes.text import counted, joined
 
@@ -137,11 +137,29 @@ def rules(findings: Findings) -> list[str]:
     return lines
 
 
+def holes(safe: SafeRanges, targets: Sequence[Target]) -> list[str]:
+    """What a profile's flags cannot say: that some shapes between its min and its max do not work."""
+    profiles = [each.profile.box for target in targets for each in target.profiles]
+    whole = Space(safe.signature, safe.envelope)
+    rules = {"The model": safe.model_rule}
+    rules.update((f"The builder ({t.backend})", t.builder_rule) for t in targets if t.profiles)
+    lines = [
+        _rule(whose, rule, "")
+        for whose, rule in rules.items()
+        if rule and (rule.conditions or rule.rejected)
+        if any(whole.narrowed(rule).count(box) < whole.count(box) for box in profiles)
+    ]
+    return (
+        [*lines, "So not every shape in these ranges works. `shapesweep check` tells which."] if lines else []
+    )
+
+
 def _rule(whose: str, rule: Rule, if_free: str) -> str:
     tested = len(rule.accepted) + len(rule.rejected)
     if not rule.confirmed:
         if not rule.accepted and rule.rejected:
-            return f"{whose} rejects all {tested} shapes tested. It says: {rule.example}"
+            which = f"all {tested} shapes" if tested > 1 else "the one shape"
+            return f"{whose} rejects {which} tested. It says: {rule.example}"
         return (
             f"{whose} fits no rule that could be confirmed. It accepts {len(rule.accepted)} of {tested} "
             "shapes tested; the rest are unknown."
@@ -229,7 +247,9 @@ def accuracy(findings: Findings) -> list[str]:
 
 def latency(findings: Findings) -> list[str]:
     """What each widest profile costs against the narrowest one inside it, at shapes that both were timed at."""
-    lines = []
+    plan = findings.plan
+    unrun = plan.options.get("latency") and any(lane.cannot_run for lane in plan.lanes)
+    lines = ["--latency cannot time an engine that does not run"] if unrun else []
     for target in findings.safe.targets:
         if not target.profiles:
             continue

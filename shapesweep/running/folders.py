@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -12,13 +13,27 @@ from filelock import FileLock, Timeout
 
 from shapesweep.analysis.findings import Findings
 from shapesweep.errors import UsageError
+from shapesweep.records.journal import NAME
 from shapesweep.records.sweeps import Plan
+
+_LOCK = ".lock"
+_EXPORTS = ("report.html", "safe.json", "trials.csv", "trials.parquet", "probes.csv", "probes.parquet")
+
+
+def check_ours(folder: Path) -> None:
+    """Refuses a folder that no sweep has used, if a sweep would replace a file in it."""
+    if not any(os.path.exists(folder / name) for name in (NAME, _LOCK)):
+        for name in _EXPORTS:
+            if os.path.exists(folder / name):
+                raise UsageError(
+                    f"{folder} is not a run folder, and its {name} would be replaced. Choose another --out."
+                )
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes the run folder if need be, and keeps other sweeps out of it."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / _LOCK)
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)

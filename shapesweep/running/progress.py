@@ -8,11 +8,17 @@ import threading
 from tqdm import tqdm
 
 
+class _Bar(tqdm):
+    """tqdm's own lock is shared between processes, which starts a helper process and can leak a semaphore."""
+
+    _lock = threading.RLock()
+
+
 class Progress:
     def __init__(self, shown: bool, unit: str = "trial") -> None:
         # A log file has no use for ten redraws a second.
         interval = 0.1 if sys.stderr.isatty() else 5
-        self._bar = tqdm(
+        self._bar = _Bar(
             total=0, desc="starting", unit=unit, disable=not shown, mininterval=interval, miniters=1
         )
         self._lock = threading.Lock()

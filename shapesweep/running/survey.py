@@ -138,7 +138,7 @@ def _nearest(space: Space, rule: Rule, point: Point, outside: Learner) -> list[s
     wide = _widened(space, rule)
     if not rule.accepted:
         anchor = outside.anchor()
-        return [text.sizes_text(space.signature, anchor)] if anchor else []
+        return [text.sizes_text(space.signature, _approach(outside, anchor, point))] if anchor else []
     known = space.narrowed(rule)
     near = [known.snap(point)]
     for side in (Box(wide.box.min, point), Box(point, wide.box.max)):
@@ -148,6 +148,17 @@ def _nearest(space: Space, rule: Rule, point: Point, outside: Learner) -> list[s
     ordered = sorted({each for each in near if each is not None})
     ordered = [each for each in ordered if at_most(each, point) or at_most(point, each)] or ordered
     return [text.sizes_text(space.signature, each) for each in ordered]
+
+
+def _approach(learner: Learner, good: Point, wanted: Point) -> Point:
+    """Bisects from an accepted shape towards a rejected one, then gives each axis its wanted size if it can."""
+    bad = wanted
+    while (middle := tuple((a + b) // 2 for a, b in zip(good, bad, strict=True))) not in (good, bad):
+        good, bad = (middle, bad) if learner.test(middle) else (good, middle)
+    for axis, size in enumerate(wanted):
+        if learner.test(closer := moved(good, axis, size)):
+            good = closer
+    return good
 
 
 def joined_names(signature: Signature) -> tuple[Sum, ...]:

@@ -37,7 +37,7 @@ def command(
                 state = "verified" if each.verified else "built, accuracy not checked"
                 lines.append(f"  {text.span_text(signature, *each.profile.box)} ({state})")
                 lines.append(f"    {snippets.flags(signature, each.profile)}")
-        output.finish("\n".join(lines), bool(usable))
+        output.finish("\n".join([*lines, *wording.holes(safe, targets)]), bool(usable))
     # Profiles of several precisions in one list could be pasted with the wrong one.
     target = (usable or targets)[0]
     pasted = snippets.render(format, signature, target)
@@ -55,4 +55,6 @@ def command(
         output.remark("Built only: accuracy was not checked.")
     if len(target.profiles) > 1:
         output.remark("Each profile was built as an engine of its own.")
+    for words in wording.holes(safe, [target]):
+        output.remark(words)
     output.finish(pasted)
