@@ -30,7 +30,9 @@ def harass(
 ) -> Counter:
     """Runs a sweep, killing workers, and kills it too once the journal has `until` attempts."""
     counts: Counter[str] = Counter()
-    parent = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    log = journal.parent.with_suffix(".log")
+    with log.open("w") as file:
+        parent = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=file)
     seen: set[int] = set()
     checked = 0.0
     while parent.poll() is None:
@@ -48,7 +50,7 @@ def harass(
                 parent.kill()
                 counts["parents killed"] += 1
         time.sleep(0.01)
-    assert parent.wait() in (0, -signal.SIGKILL), parent.wait()
+    assert parent.wait() in (0, -signal.SIGKILL), log.read_text()[-2000:]
     return counts
 
 

@@ -186,6 +186,11 @@ def test_a_segfault_that_repeats_is_not_flaky(monkeypatch):
     assert not result.ok
 
 
+def test_a_death_while_the_backend_is_described_does_not_end_the_sweep(monkeypatch):
+    pids = segfault(monkeypatch, "capabilities", 1)
+    assert sweep(save(network()), **ONE).ok and len(set(pids)) == 2
+
+
 def test_probing_goes_on_in_a_new_process_after_a_crash(monkeypatch):
     pids = segfault(monkeypatch, "probe", 2)
     result = sweep(save(network()), **ONE, probes=5)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,6 +21,7 @@ from shapesweep.shapes.profiles import InputRange
 
 DEFAULT_PRECISIONS = ("fp32", "fp16")
 _REWRITTEN = ("fp16", "bf16", "int8", "fp8")
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def _auto(host: Host, notes: list[str]) -> str:
     """The user's own TensorRT is the one under test, so the embedded builder is only a fallback."""
     for name in [*likely(["auto"]), "tensorrt-rtx"]:
         try:
-            host.compiler(name, Task("fp32")).close()
+            _ask(host, name, BuildOptions(), None, None)
             return name
         except (MachineError, Failed) as error:
             if name == "tensorrt":
@@ -61,12 +63,23 @@ def _auto(host: Host, notes: list[str]) -> str:
     )
 
 
+def _ask(host: Host, name: str, options: BuildOptions, device: str | None, method: str | None) -> Any:
+    """Starts a worker and calls the method, if any. A death may be chance, and must not end the sweep."""
+    for left in reversed(range(_TRIES)):
+        try:
+            with host.compiler(name, Task("fp32", options), device=device) as worker:
+                return method and worker.call(method, timeout=host.patience)
+        except Failed as failed:
+            if not left or failed.failure.how != "crashed":
+                raise
+    return None
+
+
 def describe(host: Host, name: str, options: BuildOptions) -> Capabilities:
     described = []
     for device in host.devices:
         try:
-            with host.compiler(name, Task("fp32", options), device=device) as worker:
-                described.append(worker.call("capabilities", timeout=host.patience))
+            described.append(_ask(host, name, options, device, "capabilities"))
         except Failed as failed:
             raise MachineError(f"The {name} backend does not start here. {failed}") from None
         if device is not None and described[-1].cannot_run:
