@@ -337,6 +337,12 @@ def test_ranges_says_that_a_profile_has_holes(typed, model):
     assert "not every shape" not in typed("ranges results/model").out
 
 
+def test_ranges_names_the_tie_that_its_flags_cannot_hold(typed, model):
+    dims = "--dim batch=1 --dim seq=1..3 --dim past=1..3 --dim total=past+seq"
+    typed(f"run {model('kv_cache')} {dims} --precision fp32 {CPU} --out tied")
+    assert "shapes where total = " in typed("ranges tied --format trtexec").err
+
+
 def test_a_size_is_offered_when_the_whole_envelope_is_rejected(typed, model):
     done = typed(f"run {model('topk_fixed')} --max 2x3x70x70 {CPU}")
     assert "The nearest sizes that work: n=2 h=80 w=80." in " ".join(done.out.split())

@@ -105,7 +105,9 @@ def test_the_gate_given_to_show_outlasts_explain_and_fix(model):
     run = sweep(model("layernorm_overflow"), max="2x8x32", **{**HALF, "precision": "fp32,fp16"})
     assert run.safe.check("2x8x32", "fp32")
     cli_json("show", run.folder, "--tolerance", "1e-12")
+    shown = (run.folder / "report.html").read_text()
     assert explain(run.folder, progress=False).ok and fix(run.folder, progress=False).ok
+    assert (run.folder / "report.html").read_text() == shown
     assert not shapesweep.SafeRanges.load(run.folder).check("2x8x32", "fp32")
 
 

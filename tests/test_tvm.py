@@ -141,6 +141,8 @@ def test_cuda_without_a_gpu_is_a_machine_error(model, monkeypatch):
 def test_a_profile_that_is_built_once_shares_no_cache():
     g = Net()
     g.output(g.Relu(g.input("x", ["n"])), 1)
-    result = sweep(save(g), dim="n=" + ",".join(map(str, range(1, 18))), grid="exact", backend="tvm")
-    attempts = [each for group in result.findings.history.attempts.values() for each in group]
-    assert len(attempts) == 17 and not any(each.cached for each in attempts)
+    options = {"dim": "n=" + ",".join(map(str, range(1, 18))), "backend": "tvm", "probes": 2}
+    earlier = sweep(save(g), grid="full", levels=2, **options).findings.history.attempts
+    attempts = sweep(save(g), grid="exact", **options).findings.history.attempts
+    assert any(group[0].cached for trial, group in earlier.items() if trial in attempts)
+    assert len(attempts) == 17 and not any(group[-1].cached for group in attempts.values())

@@ -89,7 +89,7 @@ def explain(
         except Failed as failed:
             raise MachineError(f"The model could not be cut. {failed}") from None
         write_text(folder / "explain.json", json.dumps(result.as_data(), indent=2) + "\n")
-    exports.write_report(sweep.findings, sweep.folder)
+    exports.refresh(sweep.findings, sweep.folder)
     return result
 
 

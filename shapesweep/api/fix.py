@@ -97,7 +97,7 @@ def fix(
         except Failed as failed:
             raise MachineError(f"The model could not be changed. {failed}") from None
         write_text(folder / "fix.json", json.dumps(result.as_data(), indent=2) + "\n")
-    exports.write_report(sweep.findings, sweep.folder)
+    exports.refresh(sweep.findings, sweep.folder)
     return result
 
 

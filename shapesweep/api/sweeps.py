@@ -180,9 +180,7 @@ def load(folder: PathLike, *, tolerance: Any = None, ignore_output: Any = None) 
         ignored = [*had.get("ignore_output", ()), *read.many(ignore_output or [])]
         tolerances = Options(tolerance=limits, ignore_output=tuple(ignored)).tolerances
         check_outputs(tolerances, history.plan.outputs)
-        # `fix` repeats the options, and must pass the gate that the trial failed.
-        judged = {name: value for name, value in (("tolerance", limits), ("ignore_output", ignored)) if value}
-        history.plan = replace(history.plan, tolerances=tolerances, options={**had, **judged})
+        history.plan = replace(history.plan, tolerances=tolerances)
     return Sweep(Path(folder), history)
 
 

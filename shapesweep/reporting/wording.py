@@ -10,7 +10,7 @@ from shapesweep.analysis import ranges
 from shapesweep.analysis.findings import Findings, Group
 from shapesweep.analysis.verdicts import FAILING, needed
 from shapesweep.shapes import text
-from shapesweep.shapes.rules import Rule, Sum
+from shapesweep.shapes.rules import Envelope, Rule, Sum
 from shapesweep.shapes.safe import SafeProfile, SafeRanges, Target
 from shapesweep.shapes.space import Space
 from shapesweep.shapes.text import counted, joined
@@ -138,20 +138,18 @@ def rules(findings: Findings) -> list[str]:
 
 
 def holes(safe: SafeRanges, targets: Sequence[Target]) -> list[str]:
-    """What a profile's flags cannot say: that some shapes between its min and its max do not work."""
-    profiles = [each.profile.box for target in targets for each in target.profiles]
-    whole = Space(safe.signature, safe.envelope)
+    """What a profile's flags cannot say: that not every shape between its min and its max is known to work."""
+    boxes = [each.profile.box for target in targets for each in target.profiles if each.profile.box.varying]
+    whole = Space(safe.signature, Envelope(safe.envelope.box))
     rules = {"The model": safe.model_rule}
     rules.update((f"The builder ({t.backend})", t.builder_rule) for t in targets if t.profiles)
-    lines = [
-        _rule(whose, rule, "")
-        for whose, rule in rules.items()
-        if rule and (rule.conditions or rule.rejected)
-        if any(whole.narrowed(rule).count(box) < whole.count(box) for box in profiles)
-    ]
-    return (
-        [*lines, "So not every shape in these ranges works. `shapesweep check` tells which."] if lines else []
-    )
+    swept = [*safe.signature.ties, *safe.envelope.conditions]
+    lines = [f"The sweep kept to shapes where {'; '.join(map(str, swept))}."] if swept and boxes else []
+    for whose, rule in rules.items():
+        if rule and any(whole.narrowed(rule).count(box) < whole.count(box) for box in boxes):
+            lines.append(_rule(whose, rule, "was not asked about every shape"))
+    closing = "So not every shape in these ranges is known to work. `shapesweep check` tells which are."
+    return [*lines, closing] if lines else []
 
 
 def _rule(whose: str, rule: Rule, if_free: str) -> str:

@@ -141,7 +141,9 @@ class Evaluator:
 
     def _settle(self, profile: Profile, thorough: bool, again: bool = False) -> None:
         attempts = self._journal.attempts[self._id(profile)]
-        if attempts and not again:
+        # One that an earlier sweep made with less care than this one asks for does not count.
+        careful = (each.thorough >= thorough and each.cached <= self._cached for each in attempts)
+        if not again and any(careful):
             self._journal.reuse(self._id(profile))
         else:
             self._attempt(profile, thorough, cached=self._cached and not thorough)

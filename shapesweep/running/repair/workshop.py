@@ -50,6 +50,12 @@ def keywords(plan: Plan) -> dict[str, Any]:
         raise UsageError(f"{source} has changed since this run. Sweep it again first.")
     spent = ("like", "rewrite", "max_builds", "time_budget", "keep_engines", "latency", "traffic")
     found = {name: value for name, value in plan.options.items() if name not in spent}
+    # The run may have been loaded with another gate than it was swept with.
+    gates = plan.tolerances
+    if limits := {**({} if gates.default is None else {"": gates.default}), **(gates.outputs or {})}:
+        found["tolerance"] = limits
+    if gates.ignored:
+        found["ignore_output"] = list(gates.ignored)
     # After --rewrite, the file that was built is not the one that it was judged by.
     original = plan.model if "rewrite" in plan.options and Path(plan.model).is_file() else source
     return {"reference_model": Path(original).absolute(), **found, "model": source}
