@@ -65,6 +65,15 @@ def judges_no_numbers(sweep: Sweep) -> bool:
     return bool(statuses) and not statuses & {"verified", "inaccurate"}
 
 
+def judges_only_nans(sweep: Sweep) -> bool:
+    """In fp16, Kokoro gives NaN on some data at any length. That may count against fp16, but not against sizes."""
+    trials = sweep.trials
+    wrong = trials[trials["status"].isin(["verified", "inaccurate"])]
+    whole = all(sweep.safe.check(f"1x{n}", "fp16").verdict == "unsafe" for n in (1, 8, 16))
+    only_nans = set(zip(wrong["precision"], wrong["cause"], strict=True)) == {("fp16", "nonfinite")}
+    return judges_no_numbers(sweep) or (only_nans and whole)
+
+
 def ties_the_mask(sweep: Sweep) -> bool:
     """A longer mask is not judged: some exports refuse it, and those of transformers 5 ignore the excess."""
     if not any(tie.axis == "total_sequence_length" for tie in sweep.safe.signature.ties):
@@ -165,7 +174,7 @@ CASES = {
         ),
     ),
     "piper": Case("--max input:2x32,input_lengths:2", "random, so no verdict on numbers", judges_no_numbers),
-    "kokoro": Case("--max input_ids:1x16", "chaotic, so no verdict on numbers", judges_no_numbers),
+    "kokoro": Case("--max input_ids:1x16", "chaotic, so no verdict but on NaNs", judges_only_nans),
     "resnet50": Case(
         "--max 4x3x256x256",
         "4x3x256x256 and 1x3x224x224 are usable",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shapesweep.analysis import matching, metrics, slices
-from shapesweep.analysis.arithmetic import Arithmetic
+from shapesweep.analysis.arithmetic import FULL, Arithmetic
 from shapesweep.analysis.gates import CHAOTIC, FAINT, RANDOM, needed
 from shapesweep.analysis.matching import Arrays, Expected
 from shapesweep.shapes.text import listing
@@ -164,9 +165,12 @@ def estimate(
             found[name] = Noise(typical, blind=CHAOTIC if typical.error > _WILD else "")
             continue
         right = _difference(want, want)[1]
-        deviation = _deviation([_difference(each, want)[0] for each in arrays], right, arithmetic)
+        errors = [_difference(each, want)[0] for each in arrays]
+        deviation = _deviation(errors, right, arithmetic)
         share = _norm(deviation) / (_norm(right) or 1)
-        noise = Noise(typical, deviation, _multiple(share, gate))
+        # Ten times fp32's own noise is too little to hide a fault, so a tighter gate would gain nothing.
+        doubt = _correlation(errors) if arithmetic.weights < FULL else 1
+        noise = Noise(typical, deviation, _multiple(share, doubt, gate))
         rivals = [_difference(each[name], want)[0] for each in others if _alike(each.get(name), want)]
         amplified = share > _AMPLIFIED * 2.0**-arithmetic.weights
         if name not in expected.fixed and (
@@ -180,10 +184,21 @@ def estimate(
     return found
 
 
-def _multiple(share: float, gate: float) -> float:
-    """Of a noise that is this share of the output. Ten times a large one would let anything through."""
-    usual = min(max(gate / share, _TIGHT_MULTIPLE), slices.MULTIPLE)
+def _multiple(share: float, doubt: float, gate: float) -> float:
+    """Of a noise that is this share of the output. Ten times a large one would let anything through.
+
+    `doubt` runs from 0 for a noise whose size is well known, to 1.
+    """
+    most = _TIGHT_MULTIPLE + doubt * (slices.MULTIPLE - _TIGHT_MULTIPLE)
+    usual = min(max(gate / share, _TIGHT_MULTIPLE), most)
     return min(usual, max(_WILD / share, _LEAST_MULTIPLE))
+
+
+def _correlation(errors: Sequence[np.ndarray]) -> float:
+    """Near 0 for a noise of many independent parts, whose size two draws tell well. It is 1 if one part rules."""
+    units = [each.astype(np.float64) / size for each in errors if (size := _norm(each))]
+    squares = [np.vdot(one, other) ** 2 for one, other in itertools.combinations(units, 2)]
+    return min(math.sqrt(np.mean(squares)), 1) if squares else 1
 
 
 def _alike(other: np.ndarray | None, want: np.ndarray) -> bool:

@@ -41,6 +41,10 @@ def wants_more(draws: Sequence[Probe], gate: Gate) -> bool:
     return len(wrong) < 2 or all(map(gate.may_be_chance, wrong))
 
 
+def _has_nonfinite(probe: Probe) -> bool:
+    return any(each.nonfinite for each in probe.measurements)
+
+
 def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
     """For all the probes of one trial."""
     groups: dict[tuple[Point, str], list[Probe]] = defaultdict(list)
@@ -54,7 +58,9 @@ def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
             continue
         if case.startswith(cases.SAMPLE):  # It cannot be drawn anew, but synthetic data had its shape.
             draws = [each for each in probes if each.point == point]
-        right = {each.case for each in draws if gate.probe_status(each) == "verified"}
+        # Where numbers cannot be judged, finite ones still show that a NaN came with its data.
+        passing = ("verified", "inconclusive") if all(map(_has_nonfinite, wrong)) else ("verified",)
+        right = {each.case for each in draws if gate.probe_status(each) in passing}
         if right & {each.case for each in wrong} or not right:
             steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.
         elif is_chance(draws, gate) and not case.startswith(cases.SAMPLE):

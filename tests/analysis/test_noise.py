@@ -39,6 +39,18 @@ def test_an_engine_with_three_times_the_noise_passes(seed, jitter):
     assert GATE.output_status(judged(head(seed, 3 * jitter), jitter=jitter)) == "verified"
 
 
+@given(st.integers(3, 10**6))
+def test_a_noise_of_many_parts_gets_a_tighter_gate_than_one_that_a_single_part_rules(seed):
+    def swaying(seed, jitter=0.0, data=0):
+        return head(0, data=data) * np.float32(1 + jitter * (-1) ** seed)
+
+    def statuses(make):
+        return [GATE.output_status(judged(make(seed, times * 1e-3), make)) for times in (5, 8, 11)]
+
+    assert statuses(head) == ["verified", "inaccurate", "inaccurate"]
+    assert statuses(swaying) == ["verified", "verified", "inaccurate"]
+
+
 @given(st.integers(0, 7), st.sampled_from([0, 0.9, 1.1]))
 def test_a_wrong_channel_is_named(channel, factor):
     got = head(3, 1e-3)
@@ -101,6 +113,18 @@ def drawn(size, *excesses, **fields):
         Probe((size,), f"#{draw}" * bool(draw), (Measurement("y", noise=1e-3, excess=excess, **fields),))
         for draw, excess in enumerate(excesses)
     ]
+
+
+def chaotic(size, *nonfinite):
+    return [
+        Probe((size,), f"#{draw}" * bool(draw), (Measurement("y", nonfinite=count, blind="chaotic"),))
+        for draw, count in enumerate(nonfinite)
+    ]
+
+
+def test_nans_that_come_with_the_data_are_not_blamed_on_sizes_where_numbers_cannot_be_judged():
+    assert repeats.read(chaotic(12, 9, 0, 0) + chaotic(13, 9, 0, 0), GATE).erratic
+    assert not repeats.read(chaotic(12, 9, 9) + chaotic(13, 9, 9) + chaotic(14, 0), GATE).erratic
 
 
 RIGHT = [probe for size in range(20) for probe in drawn(size, 0.2)]
