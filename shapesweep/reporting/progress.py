@@ -29,7 +29,7 @@ class Progress:
         self._activity, self._begun = "starting", time.monotonic()
         self._planned = self._finished = 0
         self._running: Counter[str] = Counter()
-        self._seconds: list[float] = []
+        self._seconds: dict[str, list[float]] = {}
         self._lock, self._closed = threading.RLock(), threading.Event()
         if shown:
             threading.Thread(target=self._tick, daemon=True).start()
@@ -52,7 +52,7 @@ class Progress:
         finally:
             with self._lock:
                 self._running[what] -= 1
-                self._seconds.append(time.monotonic() - begun)
+                self._seconds.setdefault(what, []).append(time.monotonic() - begun)
 
     def status(self) -> str:
         with self._lock:
@@ -63,7 +63,10 @@ class Progress:
             parts.append(", ".join(doing) or self._activity)
             if self._seconds and (left := self._planned - self._finished):
                 rounds = max(left / self.at_once, 1)
-                parts.append(f"about {duration(rounds * statistics.median(self._seconds[-_RECENT:]))} left")
+                # A confirmation takes far longer than a row of the grid.
+                kinds = self._seconds.keys() & +self._running or self._seconds.keys()
+                usual = max(statistics.median(self._seconds[what][-_RECENT:]) for what in kinds)
+                parts.append(f"about {duration(rounds * usual)} left")
         return f"[{duration(time.monotonic() - self._begun)}] {'; '.join(parts)}"
 
     def tell(self, line: str) -> None:

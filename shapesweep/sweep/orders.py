@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -58,6 +59,7 @@ class Order:
 
     With `parallel`, the calls of `exactly` may be shared among processes.
     `suspects` failed on other engines, and shapes in `harmful` spoiled them as a first call.
+    `on_spoiled` gets the first shape of a sequence that spoiled a context, before that fault is run down.
     """
 
     trial: str
@@ -73,6 +75,7 @@ class Order:
     priority: int = ROW
     place: int = 0
     engine: Path | None = None  # One that is built already, whose profile at `place` is this one.
+    on_spoiled: Callable[[Point], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,8 @@ class Prober:
         )
         self._crew.work(jobs, partial(self._further, mix) if mix else None)
         if self._spoiled:
+            if order.on_spoiled:
+                order.on_spoiled(self._spoiled[0].point)
             search = OrderSearch(self._own, self._crew, self._space, order.profile, self._gate)
             self.call_order = search.run(self._spoiled, order.thorough, [*order.harmful])
         elif not listed:

@@ -62,7 +62,7 @@ class ClusterRunner:
     def attempt(self, order: Order) -> Attempt:
         if (model := self._shared_model(order.lane)) is None:
             return self._local.attempt(order)
-        call = partial(self._cluster.call, _attempt, self._setup, order, model)
+        call = partial(self._cluster.call, _attempt, self._setup, replace(order, on_spoiled=None), model)
         attempt, files = call(alone=self._setup.probing.latency)
         if any(each.signal in ("SIGKILL", "SIGTERM") for each in attempt.failures):
             # A node that is going down may kill its workers first. A compiler's own death repeats.

@@ -126,12 +126,11 @@ def sweep_lane(
     undone = ""
     try:
         try:
-            if not scheduler.begin(
-                profiles[:1] if rebuilds else profiles,
-                _thorough(profiles, mode, options.keep_engines or bool(options.profile)),
-            ):
-                return ""
-            if mode == "auto" and not scheduler.working():
+            thorough = _thorough(profiles, mode, options.keep_engines or bool(options.profile))
+            with scheduler.backfilling(profiles[1:] if mode == "auto" else ()):
+                if not scheduler.begin(profiles[:1] if rebuilds else profiles, thorough):
+                    return ""
+            if mode == "auto" and profiles[0] not in scheduler.working():
                 _search_ahead(scheduler, profiles)
             if work and (cover := scheduler.cover()):
                 cover = cover if options.opt else [traffic.tuned(each, work) for each in cover]
@@ -157,7 +156,7 @@ def sweep_lane(
 
 def _search_ahead(scheduler: Scheduler, profiles: Sequence[Profile]) -> None:
     """The asked profile has failed, so the answer lies with the search. The grid keeps some builds for later."""
-    scheduler.reserved = min(len(profiles) - 1, (scheduler.remaining() + 1) // 2)
+    scheduler.reserved = min(len(set(profiles) - scheduler.trials.keys()), (scheduler.remaining() + 1) // 2)
     with suppress(Spent):
         scheduler.conclude(searching=True)
     scheduler.reserved = 0

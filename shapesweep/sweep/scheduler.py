@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -16,17 +17,19 @@ from shapesweep.isolation.workers import Stopped
 from shapesweep.planning import search
 from shapesweep.reporting.bulletins import Bulletins
 from shapesweep.reporting.progress import Progress
-from shapesweep.shapes.profiles import Box, Profile
+from shapesweep.shapes.profiles import Box, Point, Profile
 from shapesweep.shapes.space import Space
 from shapesweep.store import ids
 from shapesweep.store.journal import Journal
 from shapesweep.store.sweeps import Lane
 from shapesweep.store.trials import Attempt, Call, Calls
+from shapesweep.sweep.backfill import Backfill
 from shapesweep.sweep.orders import CONFIRMATION, ROW, SEARCH, Order
 
 _SEARCHES = 6
 _MOST_ATTEMPTS = 6
 _REPLAYS = 2
+_RUNNING_DOWN = 2  # Processes that work on a fault of call order.
 
 
 class Runner(Protocol):
@@ -80,6 +83,7 @@ class Scheduler:
         self._places: dict[Profile, int] = {}
         self._wrong: set[tuple[int, ...]] = set()
         self._made: Counter[Profile] = Counter()
+        self._on_spoiled: Callable[[Point], None] | None = None
         self._lock = threading.Lock()
 
     def expect(self, profiles: Sequence[Profile]) -> None:
@@ -108,6 +112,18 @@ class Scheduler:
                 return False
         self.run(profiles, thorough)
         return True
+
+    @contextmanager
+    def backfilling(self, rows: Sequence[Profile]) -> Iterator[None]:
+        """If a fault of call order comes up meanwhile, spare cores take these rows, unless builds are scarce."""
+        spare = self._shared.at_once // len(self._journal.plan.lanes) - _RUNNING_DOWN
+        rows = rows if 2 * len(rows) < self.remaining() else ()
+        with closing(Backfill(lambda row: self.run([row]), rows, spare)) as backfill:
+            self._on_spoiled = backfill.start
+            try:
+                yield
+            finally:
+                self._on_spoiled = None
 
     def doomed(self) -> bool:
         """Whether the lane has a fault that no profile can cure."""
@@ -279,7 +295,9 @@ class Scheduler:
                 order, thorough=False, exactly=(), replays=self.trials[profile].failing_sequences[:_REPLAYS]
             )
         elif order.thorough:
-            order = replace(order, replays=tuple(call_orders.held(profile.box, leads)))
+            order = replace(
+                order, replays=tuple(call_orders.held(profile.box, leads)), on_spoiled=self._on_spoiled
+            )
         self._made[profile] += 1
         self._journal.add(attempt := self._shared.runner.attempt(order))
         if attempt.ended == "interrupted":

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import shapesweep
 from shapesweep.isolation.turns import Turns
+from shapesweep.reporting.progress import Progress
 from tests.support import COMMAND, ENVIRONMENT, cli
 
 pytestmark = pytest.mark.slow
@@ -76,3 +78,16 @@ def test_priority_decides_who_gets_a_free_turn():
     for thread in threads:
         thread.join()
     assert order == [2, 1, 0]
+
+
+def test_the_time_left_goes_by_the_kind_of_work_under_way(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("shapesweep.reporting.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
+    progress = Progress(False)
+    for what, seconds in [("confirming", 60), *[("trying", 5)] * 9]:
+        with progress.running(what):
+            now[0] += seconds
+    progress.count(11, 10)
+    for what, left in (("confirming", 60), ("trying", 5)):
+        with progress.running(what):
+            assert progress.status().endswith(f"about {left} s left")
