@@ -1,6 +1,5 @@
 """Every gallery entry on TensorRT with a real GPU. What was seen is printed, which `-rA` shows."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +7,7 @@ import pytest
 
 import shapesweep
 from shapesweep.api.demo import write_demos
+from shapesweep.isolation.host import cores
 from tests.support import cli
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +42,7 @@ def run(stem):
         "residual": ["--grid", "exact", "--max", "8x3x704x704", "--max", "8x3x512x512"],
         "merged-decoder": ["--max-builds", "5", "--probes", "1"],
     }.get(stem.removesuffix("-planted"), ["--max-builds", "4"])
-    fewer += ["--precision", "fp32", "--probe-budget", "3"]
+    fewer += ["--precision", "fp32", "--probe-budget", "3", "--jobs", "2"]
     return cli("run", "--spec", f"specs/{stem}.toml", "--backend", BACKEND, "--out", stem, *fewer)
 
 
@@ -50,7 +50,7 @@ def test_every_entry_and_every_planted_copy():
     """They run side by side, since most of an engine's time goes on compiling kernels on one core."""
     stems = [path.stem for path in write_demos("specs") if path.suffix == ".toml"]
     seen = {}
-    with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as pool:
+    with ThreadPoolExecutor(max(cores() // 2, 1)) as pool:
         for stem, done in zip(stems, pool.map(run, stems), strict=True):
             print(f"\n=== {stem}: exit {done.returncode}", flush=True)
             if not done.stdout:
