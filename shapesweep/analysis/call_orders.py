@@ -18,7 +18,7 @@ def harmful(trials: Iterable[Trial]) -> dict[Box, Trial]:
     return {
         box: trial
         for box, trial in sorted(found.items(), key=lambda pair: pair[0])
-        if not any(other != box and other.holds(box.min) and other.holds(box.max) for other in found)
+        if not any(other != box and other.covers(box) for other in found)
     }
 
 

@@ -117,7 +117,7 @@ def _outermost(trials: Iterable[Trial], wanted: Callable[[Trial], bool] = lambda
     boxes: dict[Box, None] = {}
     for trial in sorted(trials, key=lambda each: sum(each.profile.min) - sum(each.profile.max)):
         box = trial.profile.box
-        if (box in boxes or not any(o.holds(box.min) and o.holds(box.max) for o in boxes)) and wanted(trial):
+        if (box in boxes or not any(o.covers(box) for o in boxes)) and wanted(trial):
             kept.append(trial)
             boxes[box] = None
     return kept

@@ -48,7 +48,7 @@ def fitted(cover: Sequence[Trial], offered: Sequence[Trial], plan: Plan) -> list
     for index, trial in enumerate(chosen):
         rivals = [trial, *(each for each in offered if each.profile.box == trial.profile.box)]
         chosen[index] = min(rivals, key=lambda each: cost([*chosen[:index], each, *chosen[index + 1 :]]))
-    inside = [t for t in offered if any(all(map(each.profile.box.holds, t.profile.box)) for each in chosen)]
+    inside = [t for t in offered if any(each.profile.box.covers(t.profile.box) for each in chosen)]
     while inside and len(chosen) < most_profiles(plan):
         best = min(inside, key=lambda each: cost([*chosen, each]))
         if cost([*chosen, best]) >= (1 - _GAIN) * cost(chosen):

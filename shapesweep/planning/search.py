@@ -75,10 +75,7 @@ class _Search:
             narrow = [
                 a for a in whole.varying if (profile.min[a], profile.max[a]) != (whole.min[a], whole.max[a])
             ]
-            held = any(
-                p.box != profile.box and p.box.holds(profile.min) and p.box.holds(profile.max)
-                for p in working
-            )
+            held = any(p.box != profile.box and p.box.covers(profile.box) for p in working)
             if len(narrow) > 1 and not held and self._trials.remaining() > len(narrow) + _SPARE:
                 for axis in narrow:
                     wider = _stretched(profile, axis, whole.min[axis], whole.max[axis])

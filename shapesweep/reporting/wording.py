@@ -135,7 +135,7 @@ def _traffic(findings: Findings, target: Target) -> list[str]:
             words += f" The model rejects {counted(len(rows), 'row')}: {listed}."
         lines.append(words)
     boxes = [each.profile.box for each in target.profiles]
-    nested = any(all(map(wide.holds, box)) for wide, box in permutations(boxes, 2))
+    nested = any(wide.covers(box) for wide, box in permutations(boxes, 2))
     if lines and nested and "profile" not in findings.plan.options:
         lines.append("A profile inside another has its opt near busy shapes. --max-profiles limits them.")
     return lines
@@ -167,9 +167,7 @@ def _gaps(findings: Findings, target: Target) -> list[str]:
         return lines
     gap = left[0]
     failed = [t for t in own if t.failed and t.profile.box.meets(gap)]
-    within = [
-        t for t in failed if all(map(gap.holds, t.profile.box)) or any(map(gap.holds, t.points(*FAILING)))
-    ]
+    within = [t for t in failed if gap.covers(t.profile.box) or any(map(gap.holds, t.points(*FAILING)))]
     hopeless = not ranges.uncovered(space, gap, [each.box for each in target.hazards])
     if any(each.profile.box.meets(gap) for each in target.provisional):
         why = "no profile is confirmed there"

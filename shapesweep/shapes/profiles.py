@@ -31,6 +31,9 @@ class Box(NamedTuple):
     def holds(self, point: Point) -> bool:
         return at_most(self.min, point) and at_most(point, self.max)
 
+    def covers(self, other: Box) -> bool:
+        return self.holds(other.min) and self.holds(other.max)
+
     def meets(self, other: Box) -> bool:
         return at_most(self.min, other.max) and at_most(other.min, self.max)
 

@@ -111,9 +111,7 @@ def _thorough(profiles: Sequence[Profile], mode: str, confirm_all: bool) -> set[
     boxes = {
         profile.box: profile for profile in sorted(profiles)
     }  # Of each range, the one with the largest opt.
-    return {
-        each for box, each in boxes.items() if not any(o != box and all(map(o.holds, box)) for o in boxes)
-    }
+    return {each for box, each in boxes.items() if not any(o != box and o.covers(box) for o in boxes)}
 
 
 def sweep_lane(
