@@ -53,6 +53,12 @@ def of_output(found: Measurement, gate: Gate) -> Fault:
         )
     if found.ignores_mask:
         return Fault("mismatch", f"{name} is off by {found.error:.2g}, just as if the mask were ignored")
+    if found.shared_with:
+        return Fault(
+            "mismatch",
+            f"{name} is off by {found.error:.2g}, just as in trial {found.shared_with}, "
+            "whose finer precision shows that this is no rounding",
+        )
     off = f"{name} is off{found.channel and f' in {found.channel}'}: it needs a tolerance of {needed(found):.2g}"
     if found.noise is not None and gate.tolerance(found.output) is None:
         return Fault("mismatch", f"{off}, and that is {found.excess:.3g} times what rounding can explain")

@@ -108,7 +108,7 @@ class Gate:
         if found.scale and found.max_abs <= self.tolerances.atol > 0:
             return False
         if self._by_noise(found):
-            return found.excess > 1
+            return found.excess > 1 or bool(found.shared_with)
         # Where an output hardly responds, a difference within its noise may be any share of it.
         return needed(found) > limit and not (found.blind and within_noise(found))
 
@@ -128,14 +128,14 @@ class Gate:
         wrong = [each for each in probe.measurements if self.output_status(each) == "inaccurate"]
         return bool(wrong) and all(
             self._by_noise(each)
-            and not (each.nonfinite or each.ignores_mask)
+            and not (each.nonfinite or each.ignores_mask or each.shared_with)
             and (each.jumpy or (each.excess <= _MARGINAL and not each.wrong_shape))
             for each in wrong
         )
 
 
 def within_noise(measurement: Measurement) -> bool:
-    plain = not broken(measurement) and not measurement.ignores_mask
+    plain = not (broken(measurement) or measurement.ignores_mask or measurement.shared_with)
     return plain and measurement.noise is not None and measurement.excess <= 1
 
 

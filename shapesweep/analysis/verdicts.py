@@ -10,6 +10,7 @@ from functools import cached_property
 
 from shapesweep.analysis import causes, culprits, repeats
 from shapesweep.analysis.gates import FAILING, PROBE_ORDER, Gate, broken, failure_status, needed, within_noise
+from shapesweep.analysis.shared_faults import Mismatches
 from shapesweep.shapes.cases import SAMPLE, split
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.store.statuses import Cause, Stage, Status
@@ -113,6 +114,11 @@ class Trial:
         return max(pairs, key=lambda pair: _gravity(pair[1], self.gate), default=None)
 
     @property
+    def shared_with(self) -> str:
+        """The trial of a finer precision, if only that shows this one's error to be a fault."""
+        return self.worst[1].shared_with if self.cause == "mismatch" and self.worst else ""
+
+    @property
     def condemns(self) -> bool:
         """Its fault has nothing to do with the profile, so no other profile is a cure."""
         return self.status == "inaccurate" and (self.erratic or self.cause in ("precision", "conversion"))
@@ -130,7 +136,9 @@ def _gravity(measurement: Measurement, gate: Gate) -> tuple[bool, bool, bool, bo
 
 
 def judge_all(history: History) -> list[Trial]:
-    return [judge(attempts, history.plan) for attempts in history.attempts.values()]
+    trials = [judge(attempts, history.plan) for attempts in history.attempts.values()]
+    mismatches = Mismatches(trials)
+    return [judge(marked, history.plan) if (marked := mismatches.marked(each)) else each for each in trials]
 
 
 def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:

@@ -93,6 +93,10 @@ def require_failure(trial: Trial) -> None:
         raise UsageError(
             f"Trial {trial.id} did not fail: it is {trial.status}. Leave it out for the worst one."
         )
+    if trial.shared_with:
+        raise UsageError(
+            f"Trial {trial.id} has the fault of trial {trial.shared_with}, so ask about that one."
+        )
     if trial.status == "inaccurate" and not symptoms.failing_probes(trial):
         raise UsageError(f"No engine is at fault in trial {trial.id}: {trial.message}.")
     if trial.stage in ("convert", "start") and trial.status != "inaccurate":

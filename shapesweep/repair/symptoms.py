@@ -29,7 +29,11 @@ def choose(findings: Findings, prefix: str | None) -> Trial | None:
         failed = [trial for group in findings.groups for trial in group.trials if trial.failed]
         return min(
             failed,
-            key=lambda trial: (trial.condemns and not failing_probes(trial), trial.flaky),
+            key=lambda trial: (
+                bool(trial.shared_with),
+                trial.condemns and not failing_probes(trial),
+                trial.flaky,
+            ),
             default=None,
         )
     found = [trial for trial in findings.trials if trial.id.startswith(prefix)]

@@ -162,6 +162,22 @@ def test_the_cpu_is_allowed_no_tf32_and_atol_forgives():
     assert "smaller --atol" in cli("show", result.folder, "--atol", "0.001").stderr
 
 
+def test_a_fault_under_the_gate_of_fp16_counts_there_when_fp32_shows_it():
+    options = {"reference_model": scaled(1.0, "right.onnx"), "min": "8x32", "max": "16x32", **ONE}
+    alone = sweep(scaled(1.002, "off.onnx"), precision="fp16", out="alone", **options)
+    assert outcomes(alone) == {("verified", "")}
+    both = sweep("off.onnx", precision="fp32,fp16", **options)
+    fine, coarse = both.findings.trials
+    assert outcomes(both) == {("inaccurate", "mismatch")} and f"just as in trial {fine.id}" in coarse.message
+    assert both.safe.check("12x32", "fp16").verdict == "unsafe"
+    assert f"has the fault of trial {fine.id}" in cli("fix", both.folder, coarse.id).stderr
+    assert outcomes(shapesweep.load(both.folder, tolerance=0.01)) == {("verified", "")}
+
+    # This fault is under fp16's noise, so it costs that engine nothing.
+    faint = sweep(scaled(1.0001, "faint.onnx"), precision="fp32,fp16", **options)
+    assert list(faint.trials.status) == ["inaccurate", "verified"]
+
+
 def test_a_fault_of_the_data_becomes_no_shape_rule():
     def clipped(limit, name):
         g = Net()
