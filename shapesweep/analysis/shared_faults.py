@@ -1,11 +1,14 @@
-"""A fault that a finer precision shows plainly can hide under the gate of a coarser one."""
+"""A fault that a finer precision shows at every shape can hide under the gate of a coarser one.
+
+Such a fault counts against all engines of the coarser precision or against none, so it leaves nothing to search for.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from shapesweep.analysis.arithmetic import GATES
 from shapesweep.shapes.profiles import Point
@@ -18,45 +21,62 @@ _ALIKE = 1.5  # Two errors within this ratio are taken for the same.
 _STANDS_OUT = 2  # Times the noise. A smaller error may be alike by chance.
 
 
-class Mismatches:
-    """Where the engines of a sweep were wrong, and by how much."""
+class _Output(NamedTuple):
+    backend: str
+    precision: str
+    name: str
+
+
+_Seen = dict[tuple[Point, str], Measurement]
+
+
+class SharedFaults:
+    """The outputs that are mostly off by as much as in a finer precision, where they are always wrong."""
 
     def __init__(self, trials: Iterable[Trial]) -> None:
-        self._errors: dict[tuple[str, Point, str], list[tuple[Trial, Measurement]]] = defaultdict(list)
-        for trial in (each for each in trials if each.cause == "mismatch"):
-            for probe in (probe for probe, status in trial.probes if status == "inaccurate"):
-                self._errors[trial.attempt.backend, probe.point, probe.case] += [
-                    (trial, each)
-                    for each in probe.measurements
-                    if trial.gate.output_status(each) == "inaccurate"
-                ]
+        seen: dict[_Output, _Seen] = defaultdict(dict)
+        blamed: dict[_Output, Trial] = {}
+        right: set[_Output] = set()
+        limits: dict[_Output, float] = {}
+        for trial in trials:
+            for probe, each in ((p, found) for p, _ in trial.probes for found in p.measurements):
+                key = _Output(trial.attempt.backend, trial.attempt.precision, each.output)
+                seen[key][probe.point, probe.case], limits[key] = each, GATES[trial.gate.precision]
+                status = trial.gate.output_status(each)
+                if status == "verified":
+                    right.add(key)
+                elif status == "inaccurate" and trial.cause == "mismatch":
+                    blamed.setdefault(key, trial)
+        self._sources = {
+            coarse: trial.id
+            for fine, trial in blamed.items()
+            if fine not in right and trial.gate.tolerance(fine.name) is None
+            for coarse in right
+            if (coarse.backend, coarse.name) == (fine.backend, fine.name)
+            and limits[fine] < limits[coarse]
+            and _mostly_alike(seen[coarse], seen[fine])
+        }
 
     def marked(self, trial: Trial) -> list[Attempt] | None:
-        """Its attempts, if it has another trial's fault. That is then blamed wherever the output's error stands out."""
-        sources = {} if trial.failed or not self._errors else dict(self._sources(trial))
-
-        def mark(probe: Probe) -> Probe:
-            measurements = (
-                replace(each, shared_with=sources.get(each.output, "")) if _stands_out(each) else each
-                for each in probe.measurements
-            )
-            return replace(probe, measurements=tuple(measurements))
-
-        return [replace(a, probes=tuple(map(mark, a.probes))) for a in trial.attempts] if sources else None
-
-    def _sources(self, trial: Trial) -> Iterator[tuple[str, str]]:
-        """Each output that is off by as much as in a finer precision on the same data, with that other trial."""
-        for probe, _ in trial.probes:
-            for other, wrong in self._errors.get((trial.attempt.backend, probe.point, probe.case), ()):
-                finer = GATES[other.gate.precision] < GATES[trial.gate.precision]
-                alike = any(_alike(each, wrong) and _stands_out(each) for each in probe.measurements)
-                if finer and alike and trial.gate.tolerance(wrong.output) is None:
-                    yield wrong.output, other.id
+        """Its attempts, if it passed only because rounding hides another trial's fault."""
+        lane = trial.attempt.backend, trial.attempt.precision
+        sources = {key.name: source for key, source in self._sources.items() if key[:2] == lane}
+        if trial.failed or not sources:
+            return None
+        return [replace(a, probes=tuple(_marked(each, sources) for each in a.probes)) for a in trial.attempts]
 
 
-def _alike(found: Measurement, wrong: Measurement) -> bool:
-    return found.output == wrong.output and wrong.error / _ALIKE < found.error < wrong.error * _ALIKE
+def _marked(probe: Probe, sources: Mapping[str, str]) -> Probe:
+    measurements = (replace(each, shared_with=sources.get(each.output, "")) for each in probe.measurements)
+    return replace(probe, measurements=tuple(measurements))
 
 
-def _stands_out(found: Measurement) -> bool:
-    return found.noise is not None and not found.blind and found.error > _STANDS_OUT * found.noise
+def _mostly_alike(coarse: _Seen, fine: _Seen) -> bool:
+    alike = [
+        found.noise is not None
+        and found.error > _STANDS_OUT * found.noise
+        and fine[call].error / _ALIKE < found.error < fine[call].error * _ALIKE
+        for call, found in coarse.items()
+        if call in fine and not found.blind
+    ]
+    return 2 * sum(alike) > len(alike)

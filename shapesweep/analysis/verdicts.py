@@ -10,7 +10,7 @@ from functools import cached_property
 
 from shapesweep.analysis import causes, culprits, repeats
 from shapesweep.analysis.gates import FAILING, PROBE_ORDER, Gate, broken, failure_status, needed, within_noise
-from shapesweep.analysis.shared_faults import Mismatches
+from shapesweep.analysis.shared_faults import SharedFaults
 from shapesweep.shapes.cases import SAMPLE, split
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.store.statuses import Cause, Stage, Status
@@ -137,8 +137,10 @@ def _gravity(measurement: Measurement, gate: Gate) -> tuple[bool, bool, bool, bo
 
 def judge_all(history: History) -> list[Trial]:
     trials = [judge(attempts, history.plan) for attempts in history.attempts.values()]
-    mismatches = Mismatches(trials)
-    return [judge(marked, history.plan) if (marked := mismatches.marked(each)) else each for each in trials]
+    if not any(each.cause == "mismatch" for each in trials):
+        return trials
+    shared = SharedFaults(trials)
+    return [judge(marked, history.plan) if (marked := shared.marked(each)) else each for each in trials]
 
 
 def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:

@@ -87,9 +87,7 @@ class Measurement:
     spread: float = 0.0  # The worst relative error of any slice, be it noise or not.
     scale: float = 0.0  # How far the reference's values stand out from each other.
     jumpy: bool = False  # It follows a choice or a threshold, which rounding can tip.
-    shared_with: str = (
-        ""  # A trial of a finer precision that is wrong by as much. It is derived, and never stored.
-    )
+    shared_with: str = ""  # A finer precision's trial that is as wrong. It is derived, never stored.
 
 
 @dataclass(slots=True)

@@ -1,0 +1,38 @@
+"""When a fault of fp32 counts against an fp16 engine that is within its gate."""
+
+from dataclasses import replace
+
+import pytest
+
+from shapesweep.analysis.verdicts import judge_all
+from shapesweep.store.sweeps import History, Lane
+from shapesweep.store.trials import Measurement, Probe
+from tests.synthetic import attempt_of, plan_of, space_of
+
+SIZES = (1, 8, 64, 256)
+NOISE = {"fp32": 1e-6, "fp16": 1e-3}
+
+
+def attempt(name, precision, errors):
+    noise = NOISE[precision]
+    measured = (Measurement("y", each, noise=noise, excess=each / (6 * noise)) for each in errors)
+    probes = tuple(Probe((size,), "", (each,)) for size, each in zip(SIZES, measured, strict=True))
+    return replace(attempt_of(name, 1, 256), precision=precision, probes=probes)
+
+
+@pytest.mark.parametrize(
+    ("fine", "coarse", "status"),
+    [
+        ([4e-3] * 4, [4e-3, 5e-3, 4e-3, 1e-3], "inaccurate"),
+        ([1e-6, 1e-6, 1e-6, 3e-3], [3e-3] * 4, "verified"),  # It is as far off where fp32 is right.
+        ([3e-3, 0.1, 0.1, 0.1], [3e-3] * 4, "verified"),  # One shape is alike by chance.
+        ([1e-3] * 4, [1e-3] * 4, "verified"),  # That much is rounding.
+    ],
+)
+def test_it_counts_against_every_engine_of_the_precision_or_none(fine, coarse, status):
+    plan = plan_of(space_of(n=(1, 256)))
+    plan = replace(plan, lanes=(*plan.lanes, Lane("b", "fp16", "1", "fp16", "strong")))
+    attempts = attempt("a", "fp32", fine), attempt("b", "fp16", coarse), attempt("c", "fp16", coarse)
+    trials = judge_all(History(plan, {each.trial: [each] for each in attempts}))
+    assert [each.status for each in trials] == ["inaccurate", status, status]
+    assert all(set(each.shapes.values()) == {status} for each in trials[1:])
