@@ -41,8 +41,12 @@ def wants_more(draws: Sequence[Probe], gate: Gate) -> bool:
     return len(wrong) < 2 or all(map(gate.may_be_chance, wrong))
 
 
-def _has_nonfinite(probe: Probe) -> bool:
-    return any(each.nonfinite for each in probe.measurements)
+def right_cases(draws: Sequence[Probe], gate: Gate) -> set[str]:
+    """The data that did better than the wrong draws. Where numbers cannot be judged, finite ones beat a NaN."""
+    wrong = (each for each in draws if gate.probe_status(each) == "inaccurate")
+    nonfinite = all(any(each.nonfinite for each in probe.measurements) for probe in wrong)
+    passing = ("verified", "inconclusive") if nonfinite else ("verified",)
+    return {each.case for each in draws if gate.probe_status(each) in passing}
 
 
 def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
@@ -58,9 +62,7 @@ def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
             continue
         if case.startswith(cases.SAMPLE):  # It cannot be drawn anew, but synthetic data had its shape.
             draws = [each for each in probes if each.point == point]
-        # Where numbers cannot be judged, finite ones still show that a NaN came with its data.
-        passing = ("verified", "inconclusive") if all(map(_has_nonfinite, wrong)) else ("verified",)
-        right = {each.case for each in draws if gate.probe_status(each) in passing}
+        right = right_cases(draws, gate)
         if right & {each.case for each in wrong} or not right:
             steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.
         elif is_chance(draws, gate) and not case.startswith(cases.SAMPLE):

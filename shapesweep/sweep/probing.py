@@ -237,7 +237,7 @@ class Prober:
             else ()
         )
         excused = repeats.is_chance(draws, gate)
-        if wrong and "verified" in map(gate.probe_status, draws):
+        if wrong and repeats.right_cases(draws, gate):
             # Only if the same data is wrong again was it the data's doing.
             excused &= self._is_failing(context.run(wrong[0]))
         if draws[0].measurements or draws[0].failure:
