@@ -128,11 +128,10 @@ class Benchmark:
             )
 
     def bare(self) -> Rows:
-        """Ours counts from the first load to the end of the two asked profiles, and bare processes once loaded."""
-        trials = [self.asked(each) for each in ("fp32", "fp16")]
-        ours = sum(len(each.shapes) for each in trials) / max(
-            (t.attempt.total_s or 0) - (t.attempt.build_s or 0) for t in trials
-        )
+        """Ours counts from the first build until both asked profiles are confirmed, and bare processes once loaded."""
+        shapes = sum(len(self.asked(each).shapes) for each in ("fp32", "fp16"))
+        end = max(self.main.first(rf"{each}: .*\(confirmed\)") for each in ("fp32", "fp16"))
+        ours = shapes / (end - self.main.first(r"\w+: builds"))
         theirs = bare.shapes_a_second(self.main.sweep)
         yield (
             "New shapes a second, over bare processes",
