@@ -33,8 +33,8 @@ T = TypeVar("T")
 _AHEAD = 6
 _LEAST_EXTRA = 8
 _HOPELESS = 3
-_ENOUGH = 50  # Shapes that a slow engine gets before its budget counts as spent,
-_OVERTIME = 3  # for as long as this many budgets.
+_ENOUGH = 50  # Shapes that a slow engine must be right at before its budget counts as spent,
+_OVERTIME = 4  # for as long as this many budgets.
 _CHEAP = 1 / 15  # The share of the budget for the optional shapes of an ordinary attempt.
 _TELLING = 3  # Shapes that make a first verdict.
 _PLAIN_FAULTS = 2  # After this many shapes that are wrong on a fresh context too, no more are so tested.
@@ -68,6 +68,7 @@ class Prober:
         self._crew = Crew(self._own, cache, helpers if helped else 0)
         self._tell, self._told = tell, set[bool]()
         self._passed: dict[Point, bool] = {}
+        self._proved: set[Point] = set()  # Without those that passed a check that could not fail.
         self._done: set[Call] = set()
         self._under_way: set[Point] = set()  # Further shapes, which count towards enough.
         self._plain_faults = 0
@@ -175,7 +176,7 @@ class Prober:
         assert self._deadline is not None
         self._extra += 1
         hung = any(each.failure and each.failure.how == "timeout" for each in self._engine.log[-_AHEAD:])
-        few = len({*self._passed, *self._under_way}) < enough
+        few = len({*(self._proved or self._passed), *self._under_way}) < enough
         overtime = (_OVERTIME - 1) * self._setup.probing.seconds if few and not hung else 0
         return time.monotonic() > self._deadline + overtime and (self._extra > _LEAST_EXTRA or hung)
 
@@ -243,6 +244,8 @@ class Prober:
         if draws[0].measurements or draws[0].failure:
             good = excused or not any(map(self._is_failing, draws))
             self._passed[call.point] = self._passed.get(call.point, True) and good
+            if any(gate.probe_status(each) == "verified" for each in draws):
+                self._proved.add(call.point)
             if good not in self._told and (not good or len(self._passed) >= _TELLING):
                 self._told.add(good)
                 self._tell()

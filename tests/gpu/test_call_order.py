@@ -38,7 +38,11 @@ def test_a_harmful_first_shape_is_found_left_out_explained_and_cured(model):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("patch_embed", {"max": "2x3x224x224"}), ("deconv_residual", {"max": "4x3x64x64", "probes": 5})],
+    [
+        ("patch_embed", {"max": "2x3x224x224"}),
+        ("deconv_residual", {"max": "4x3x64x64", "probes": 5}),
+        ("dims_minus_one", {"max": "4x3x48x64"}),
+    ],
 )
 def test_an_alarm_at_the_smallest_shapes_is_one_that_bare_tensorrt_shows_too(model, name, options):
     """These graphs are right at ordinary shapes, but their smallest give a convolution an output of 1x1."""

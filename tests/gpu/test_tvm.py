@@ -50,4 +50,5 @@ def test_a_square_of_negative_numbers_is_nan_in_either_precision(model):
     )
     print(result)
     assert set(zip(result.trials.status, result.trials.cause, strict=True)) == {("inaccurate", "nonfinite")}
-    assert (result.probes.latency_ms > 0).all()
+    timed = result.probes.groupby(["trial", *result.safe.signature.axes]).latency_ms.max()
+    assert (timed > 0).all()  # A repeat on fresh data is not timed again.

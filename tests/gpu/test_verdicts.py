@@ -95,9 +95,9 @@ def test_a_bert_that_ignores_its_mask_is_caught(model):
         # Below these minima a convolution has a 1x1 output. test_call_order.py sweeps those shapes.
         ("patch_embed", {"min": "1x3x28x28", "max": "2x3x224x224"}),
         ("deconv_residual", {"min": "1x3x4x4", "max": "4x3x64x64", "probes": 5}),
+        ("dims_minus_one", {"min": "1x3x8x8", "max": "4x3x48x64"}),
         ("deconv_output_padding", {"min": "1x16x4x4", "max": "2x16x10x10", "probes": 5}),
         ("shape_input_resize", {"max": "masks:4x4x16x16,orig_im_size:64x64"}),
-        ("dims_minus_one", {"max": "4x3x48x64"}),
         ("tf_names_lstm", {"max": "4x3x32x64"}),
         ("external_data", {"max": "4x3x32x32"}),
         ("clip_vision", {"max": "4x3x224x224"}),
@@ -122,7 +122,6 @@ def test_an_engine_refuses_a_shape_that_the_model_accepts(model):
 
 
 def test_other_precisions_run(model):
-    result = sweep(
-        model("dims_minus_one"), max="2x3x32x32", precision="fp32-strict,bf16", grid="exact", probes=4
-    )
+    shapes = {"min": "1x3x8x8", "max": "2x3x32x32"}
+    result = sweep(model("dims_minus_one"), precision="fp32-strict,bf16", grid="exact", probes=4, **shapes)
     assert set(result.trials.status) == {"verified"}

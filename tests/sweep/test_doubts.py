@@ -3,6 +3,7 @@
 import pytest
 from onnx import TensorProto as T
 
+from shapesweep.sweep import probing
 from tests.models.cases import Net
 from tests.support import save, sweep
 
@@ -36,3 +37,15 @@ def test_a_branch_whose_check_cannot_fail_is_not_vouched_for_by_the_other():
     loud.output(loud.Sigmoid(x), 2, "b")
     g.output(g.If(g.Equal(mode, g.int0(7)), then_branch=quiet.graph(), else_branch=loud.graph()), 2)
     assert sweep(save(g), max="4x64", **CPU).safe.check("2x64").verdict == "builds"
+
+
+def test_shapes_that_prove_nothing_do_not_count_towards_enough(monkeypatch):
+    monkeypatch.setattr(probing, "_OVERTIME", 1e9)  # So only the count ends it.
+    g = Net()
+    x = g.input("x", [1, "t", 64])
+    odd = g.Cast(g.Mod(g.dim(x, 1), g.ints(2)), to=T.FLOAT)
+    g.output(g.Mul(g.Tanh(x), odd), 3)
+    result = sweep(save(g), max="1x999x64", precision="fp32", probe_budget=1e-6, **CPU)
+    (chosen,) = result.safe.targets[0].profiles
+    assert "inconclusive" in set(result.probes.status)
+    assert 50 <= len(chosen.passed) < 100
