@@ -28,7 +28,7 @@ class Progress:
         self._shown, self._unit, self._terminal = shown, unit, shown and sys.stderr.isatty()
         self._activity, self._begun = "starting", time.monotonic()
         self._planned = self._finished = 0
-        self._running: Counter[str] = Counter()
+        self._running: list[tuple[str, float]] = []  # What, and since when.
         self._seconds: dict[str, list[float]] = {}
         self._lock, self._closed = threading.RLock(), threading.Event()
         if shown:
@@ -46,28 +46,33 @@ class Progress:
     def running(self, what: str) -> Iterator[None]:
         begun = time.monotonic()
         with self._lock:
-            self._running[what] += 1
+            self._running.append((what, begun))
         try:
             yield
         finally:
             with self._lock:
-                self._running[what] -= 1
+                self._running.remove((what, begun))
                 self._seconds.setdefault(what, []).append(time.monotonic() - begun)
 
     def status(self) -> str:
         with self._lock:
-            doing = [what if count == 1 else f"{what} ({count})" for what, count in (+self._running).items()]
+            kinds = Counter(what for what, _ in self._running)
+            doing = [what if count == 1 else f"{what} ({count})" for what, count in kinds.items()]
             parts = (
                 [f"{self._finished} of {counted(self._planned, self._unit)} done"] if self._planned else []
             )
             parts.append(", ".join(doing) or self._activity)
-            if self._seconds and (left := self._planned - self._finished):
-                rounds = max(left / self.at_once, 1)
-                # A confirmation takes far longer than a row of the grid.
-                kinds = self._seconds.keys() & +self._running or self._seconds.keys()
-                usual = max(statistics.median(self._seconds[what][-_RECENT:]) for what in kinds)
-                parts.append(f"about {duration(rounds * usual)} left")
+            if self._seconds and self._finished < self._planned and (left := self._seconds_left()) >= 1:
+                parts.append(f"about {duration(left)} left")
         return f"[{duration(time.monotonic() - self._begun)}] {'; '.join(parts)}"
+
+    def _seconds_left(self) -> float:
+        """A confirmation takes far longer than a row of the grid, and what waits is mostly rows."""
+        usual = {what: statistics.median(seen[-_RECENT:]) for what, seen in self._seconds.items()}
+        quickest, now = min(usual.values()), time.monotonic()
+        work = [max(begun + usual.get(what, quickest) - now, 0) for what, begun in self._running]
+        work += [quickest] * (self._planned - self._finished - len(work))
+        return max(*work, sum(work) / self.at_once)
 
     def tell(self, line: str) -> None:
         """A line that stays."""

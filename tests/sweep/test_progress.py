@@ -84,10 +84,16 @@ def test_the_time_left_goes_by_the_kind_of_work_under_way(monkeypatch):
     now = [0]
     monkeypatch.setattr("shapesweep.reporting.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
     progress = Progress(False)
-    for what, seconds in [("confirming", 60), *[("trying", 5)] * 9]:
+    for what, seconds in [*[("confirming", 60)] * 2, *[("trying", 5)] * 8]:
         with progress.running(what):
             now[0] += seconds
     progress.count(11, 10)
     for what, left in (("confirming", 60), ("trying", 5)):
         with progress.running(what):
             assert progress.status().endswith(f"about {left} s left")
+    progress.count(4, 0)
+    with progress.running("confirming"):
+        now[0] += 45
+        assert progress.status().endswith("about 35 s left")  # Its own 15 s, and four rows.
+        progress.at_once = 8
+        assert progress.status().endswith("about 15 s left")
