@@ -93,5 +93,7 @@ class Progress:
 
     def close(self) -> None:
         self.say("finished" if self._finished == self._planned else "stopped")
+        with self._lock:
+            self._seconds.clear()  # No time is left.
         self._write(f"{self.status()}\n" if self._planned and not self._terminal else "")
         self._closed.set()

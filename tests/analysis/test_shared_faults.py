@@ -1,16 +1,23 @@
 """When a fault of fp32 counts against an fp16 engine that is within its gate."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from shapesweep.analysis.verdicts import judge_all
+from shapesweep.analysis.verdicts import judge, judge_all
+from shapesweep.reporting.bulletins import Bulletins
 from shapesweep.store.sweeps import History, Lane
 from shapesweep.store.trials import Measurement, Probe
 from tests.synthetic import attempt_of, plan_of, space_of
 
 SIZES = (1, 8, 64, 256)
 NOISE = {"fp32": 1e-6, "fp16": 1e-3}
+
+
+def both_precisions():
+    plan = plan_of(space_of(n=(1, 256)))
+    return replace(plan, lanes=(*plan.lanes, Lane("b", "fp16", "1", "fp16", "strong")))
 
 
 def attempt(name, precision, errors):
@@ -30,9 +37,20 @@ def attempt(name, precision, errors):
     ],
 )
 def test_it_counts_against_every_engine_of_the_precision_or_none(fine, coarse, status):
-    plan = plan_of(space_of(n=(1, 256)))
-    plan = replace(plan, lanes=(*plan.lanes, Lane("b", "fp16", "1", "fp16", "strong")))
+    plan = both_precisions()
     attempts = attempt("a", "fp32", fine), attempt("b", "fp16", coarse), attempt("c", "fp16", coarse)
     trials = judge_all(History(plan, {each.trial: [each] for each in attempts}))
     assert [each.status for each in trials] == ["inaccurate", status, status]
     assert all(set(each.shapes.values()) == {status} for each in trials[1:])
+
+
+@pytest.mark.parametrize(
+    ("fine", "ending"),
+    [([4e-3] * 4, "may hide the fault that fp32 shows)"), ([1e-6, 1e-6, 1e-6, 3e-3], "(confirmed)")],
+)
+def test_progress_confirms_nothing_that_the_summary_may_take_back(fine, ending):
+    plan, lines = both_precisions(), []
+    bulletins = Bulletins(plan, SimpleNamespace(tell=lines.append))
+    bulletins.so_far(attempt("a", "fp32", fine))
+    bulletins.settled(judge([attempt("b", "fp16", [4e-3] * 4)], plan), confirmed=True)
+    assert lines[-1].startswith("fp16: verified at 4 shapes") and lines[-1].endswith(ending)

@@ -165,7 +165,7 @@ def test_the_cpu_is_allowed_no_tf32_and_atol_forgives():
 def test_a_fault_under_the_gate_of_fp16_counts_there_when_fp32_shows_it():
     options = {"reference_model": scaled(1.0, "right.onnx"), "min": "8x32", "max": "16x32", **ONE}
     alone = sweep(scaled(1.002, "off.onnx"), precision="fp16", out="alone", **options)
-    assert outcomes(alone) == {("verified", "")}
+    assert outcomes(alone) == {("verified", "")} and "Add fp32 to --precision" in prose(alone)
     both = sweep("off.onnx", precision="fp32,fp16", **options)
     fine, coarse = both.findings.trials
     assert outcomes(both) == {("inaccurate", "mismatch")} and f"just as in trial {fine.id}" in coarse.message
@@ -175,7 +175,7 @@ def test_a_fault_under_the_gate_of_fp16_counts_there_when_fp32_shows_it():
 
     # This fault is under fp16's noise, so it costs that engine nothing.
     faint = sweep(scaled(1.0001, "faint.onnx"), precision="fp32,fp16", **options)
-    assert list(faint.trials.status) == ["inaccurate", "verified"]
+    assert list(faint.trials.status) == ["inaccurate", "verified"] and "Add fp32" not in prose(faint)
 
 
 def test_a_fault_of_the_data_becomes_no_shape_rule():
