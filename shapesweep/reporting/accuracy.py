@@ -38,11 +38,10 @@ def _method(findings: Findings) -> list[str]:
     measured = (each for trial in findings.trials for probe, _ in trial.probes for each in probe.measurements)
     if any(each.noise is None and not each.blind for each in measured):
         lines.append("The noise could not be measured at every probe, so some were held to fixed gates.")
-    coarse = all(lane.converted for lane in plan.lanes)
+    coarse = not any(lane.judged_as.startswith("fp32") for lane in plan.lanes)
     if coarse and "reference_model" in plan.options and any(t.status == "verified" for t in findings.trials):
-        lines.append(
-            "Rounding can hide a small difference from the reference model. Add fp32 to --precision to see it."
-        )
+        advice = " Add fp32 to --precision to see it." * any(lane.converted for lane in plan.lanes)
+        lines.append(f"Rounding can hide a small difference from the reference model.{advice}")
     return lines
 
 
@@ -66,7 +65,7 @@ def _costs(findings: Findings) -> list[str]:
             if status == "verified" == trial.gate.output_status(each)
         ]
         if passed:
-            words.append(f"engines are off by up to {max(map(needed, passed)):.1e} in their worst slice")
+            words.append(f"engines are off by up to {max(map(needed, passed)):.1e} at their worst spot")
         if top1 := [each.top1 for each in passed if each.top1 is not None and "logit" in each.output.lower()]:
             words.append(f"top-1 agrees {percent(sum(top1) / len(top1))}")
         if words:

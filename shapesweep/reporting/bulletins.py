@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import Counter
 
@@ -30,9 +31,10 @@ class Bulletins:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan, self._progress = plan, progress
         self._told: Counter[tuple[str, str]] = Counter()
-        self._ever_right: dict[
-            tuple[str, str], bool
-        ] = {}  # By backend and the precision that it is judged as.
+        # By backend and precision. The last two hold the limit of each.
+        self._right: set[tuple[str, str]] = set()
+        self._wrong: dict[tuple[str, str], float] = {}
+        self._passed: dict[tuple[str, str], float] = {}
         self._lock = threading.Lock()
 
     def name(self, backend: str, precision: str) -> str:
@@ -42,7 +44,6 @@ class Bulletins:
     def so_far(self, attempt: Attempt) -> None:
         """For an attempt that is still under way. Each status is told once for a precision."""
         trial, name = verdicts.judge([attempt], self._plan), self.name(attempt.backend, attempt.precision)
-        self._note(trial)
         if trial.status == "built":
             self._tell(name, "built", 1, builds(name, self._plan.signature, trial.profile))
             return
@@ -54,37 +55,42 @@ class Bulletins:
             1,
             f"{name}: {trial.status}{where}{_span(self._plan.signature, trial.profile)} (provisional)",
         )
+        self._warn(trial)
 
     def settled(self, trial: Trial, confirmed: bool) -> None:
         name, span = (
             self.name(trial.attempt.backend, trial.attempt.precision),
             _span(self._plan.signature, trial.profile),
         )
-        self._note(trial)
         if trial.failed:
             words = f"{trial.status} ({trial.cause}){span}"
         elif trial.status == "built":
             words = f"builds{span}; accuracy was not checked"
         else:
             shapes = text.counted(len(trial.points("verified")), "shape")
-            standing = self._doubt(trial) or ("confirmed" if confirmed else "provisional")
-            words = f"verified at {shapes}{span} ({standing})"
+            words = f"verified at {shapes}{span} ({'confirmed' if confirmed else 'provisional'})"
         self._tell(name, "settled", _MOST, f"{name}: {words}")
+        self._warn(trial, settled=True)
 
-    def _note(self, trial: Trial) -> None:
-        key, right = (trial.attempt.backend, trial.gate.precision), bool(trial.points("verified"))
-        if right or trial.cause == "mismatch":
-            with self._lock:
-                self._ever_right[key] = right or self._ever_right.get(key, False)
-
-    def _doubt(self, trial: Trial) -> str:
-        """The summary may count a finer precision's fault against this one."""
+    def _warn(self, trial: Trial, settled: bool = False) -> None:
+        """The summary may count a finer precision's fault against one that passed, whichever is known first."""
+        backend, limit = trial.attempt.backend, GATES[trial.gate.precision]
+        key, right = (backend, trial.attempt.precision), bool(trial.points("verified"))
         with self._lock:
-            wrong = [key for key, right in self._ever_right.items() if not right]
-        for backend, precision in wrong:
-            if backend == trial.attempt.backend and GATES[precision] < GATES[trial.gate.precision]:
-                return f"provisional, as rounding may hide the fault that {precision} shows"
-        return ""
+            if right:
+                self._right.add(key)
+            if trial.cause == "mismatch":
+                self._wrong[key] = limit
+            elif settled and trial.status == "verified":
+                self._passed[key] = limit
+            hidden = [
+                (self.name(*coarse), fine[1])
+                for fine, coarse in itertools.product(self._wrong.keys() - self._right, self._passed)
+                if fine[0] == coarse[0] and self._wrong[fine] < self._passed[coarse]
+            ]
+        for name, fine in hidden:
+            words = f"in doubt until the summary, as rounding may hide the fault that {fine} shows"
+            self._tell(name, "doubt", 1, f"{name}: {words}")
 
     def _tell(self, name: str, kind: str, most: int, line: str) -> None:
         with self._lock:

@@ -67,11 +67,11 @@ class Progress:
         return f"[{duration(time.monotonic() - self._begun)}] {'; '.join(parts)}"
 
     def _seconds_left(self) -> float:
-        """A confirmation takes far longer than a row of the grid, and what waits is mostly rows."""
+        """A confirmation takes far longer than a row of the grid. What waits is taken to be like what runs."""
         usual = {what: statistics.median(seen[-_RECENT:]) for what, seen in self._seconds.items()}
-        quickest, now = min(usual.values()), time.monotonic()
-        work = [max(begun + usual.get(what, quickest) - now, 0) for what, begun in self._running]
-        work += [quickest] * (self._planned - self._finished - len(work))
+        alike = max([usual[what] for what, _ in self._running if what in usual] or usual.values())
+        work = [max(begun + usual.get(what, alike) - time.monotonic(), 0) for what, begun in self._running]
+        work += [alike] * (self._planned - self._finished - len(work))
         return max(*work, sum(work) / self.at_once)
 
     def tell(self, line: str) -> None:

@@ -44,13 +44,13 @@ def test_it_counts_against_every_engine_of_the_precision_or_none(fine, coarse, s
     assert all(set(each.shapes.values()) == {status} for each in trials[1:])
 
 
-@pytest.mark.parametrize(
-    ("fine", "ending"),
-    [([4e-3] * 4, "may hide the fault that fp32 shows)"), ([1e-6, 1e-6, 1e-6, 3e-3], "(confirmed)")],
-)
-def test_progress_confirms_nothing_that_the_summary_may_take_back(fine, ending):
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("fine", "doubted"), [([4e-3] * 4, True), ([1e-6, 1e-6, 1e-6, 3e-3], False)])
+def test_progress_warns_of_what_the_summary_may_take_back(fine, doubted, order):
     plan, lines = both_precisions(), []
     bulletins = Bulletins(plan, SimpleNamespace(tell=lines.append))
-    bulletins.so_far(attempt("a", "fp32", fine))
-    bulletins.settled(judge([attempt("b", "fp16", [4e-3] * 4)], plan), confirmed=True)
-    assert lines[-1].startswith("fp16: verified at 4 shapes") and lines[-1].endswith(ending)
+    for each in [attempt("a", "fp32", fine), attempt("b", "fp16", [4e-3] * 4)][::order]:
+        bulletins.so_far(each)
+        bulletins.settled(judge([each], plan), confirmed=True)
+    last = [line for line in lines if line.startswith("fp16")][-1]
+    assert last.endswith("may hide the fault that fp32 shows" if doubted else "(confirmed)")

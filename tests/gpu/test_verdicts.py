@@ -92,14 +92,14 @@ def test_a_bert_that_ignores_its_mask_is_caught(model):
             "deformable_sampling",
             {"min": "value:1x32x8x8,query:1x1x32", "max": "value:4x32x80x80,query:4x100x32"},
         ),
-        # Below these minima a convolution has a 1x1 output. test_call_order.py sweeps those shapes.
+        # Minima keep out shapes that give a convolution a 1x1 output, which test_call_order.py sweeps.
         ("patch_embed", {"min": "1x3x28x28", "max": "2x3x224x224"}),
         ("deconv_residual", {"min": "1x3x4x4", "max": "4x3x64x64", "probes": 5}),
         ("dims_minus_one", {"min": "1x3x8x8", "max": "4x3x48x64"}),
         ("deconv_output_padding", {"min": "1x16x4x4", "max": "2x16x10x10", "probes": 5}),
         ("shape_input_resize", {"max": "masks:4x4x16x16,orig_im_size:64x64"}),
         ("tf_names_lstm", {"max": "4x3x32x64"}),
-        ("external_data", {"max": "4x3x32x32"}),
+        ("external_data", {"min": "1x3x8x8", "max": "4x3x32x32"}),
         ("clip_vision", {"max": "4x3x224x224"}),
     ],
 )

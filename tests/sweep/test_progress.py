@@ -91,9 +91,9 @@ def test_the_time_left_goes_by_the_kind_of_work_under_way(monkeypatch):
     for what, left in (("confirming", 60), ("trying", 5)):
         with progress.running(what):
             assert progress.status().endswith(f"about {left} s left")
-    progress.count(4, 0)
+    progress.count(1, 0)
     with progress.running("confirming"):
         now[0] += 45
-        assert progress.status().endswith("about 35 s left")  # Its own 15 s, and four rows.
+        assert progress.status().endswith("about 75 s left")  # Its own 15 s, and one more like it.
         progress.at_once = 8
-        assert progress.status().endswith("about 15 s left")
+        assert progress.status().endswith("about 60 s left")
