@@ -111,6 +111,8 @@ class Findings:
             return f"after a first call with {'; or with '.join(spans[:3])}"
         if all(trial.condemns for trial in failing):
             return "on some data and not on other, whatever the shape" * (failing[0].cause not in _OURS)
+        if all(trial.shared_with for trial in failing):
+            return "as those of a finer precision do"
         if all(trial.flaky for trial in failing):
             return "but not when retried (flaky)"
         if any(trial.points(*FAILING) for trial in failing):

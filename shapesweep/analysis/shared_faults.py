@@ -1,4 +1,4 @@
-"""A fault that a finer precision shows at every shape can hide under the gate of a coarser one.
+"""A fault that a finer precision shows can hide under the gate of a coarser one.
 
 Such a fault counts against all engines of the coarser precision or against none, so it leaves nothing to search for.
 """
@@ -31,30 +31,40 @@ _Seen = dict[tuple[Point, str], Measurement]
 
 
 class SharedFaults:
-    """The outputs that are mostly off by as much as in a finer precision, where they are always wrong."""
+    """The outputs that are mostly off by as much as in a finer precision, where that is wrong."""
 
     def __init__(self, trials: Iterable[Trial]) -> None:
-        seen: dict[_Output, _Seen] = defaultdict(dict)
+        right: dict[_Output, _Seen] = defaultdict(dict)
+        wrong: dict[_Output, _Seen] = defaultdict(dict)
+        passed: dict[_Output, _Seen] = defaultdict(dict)  # By engines that never failed.
         blamed: dict[_Output, Trial] = {}
-        right: set[_Output] = set()
         limits: dict[_Output, float] = {}
         for trial in trials:
             for probe, each in ((p, found) for p, _ in trial.probes for found in p.measurements):
                 key = _Output(trial.attempt.backend, trial.attempt.precision, each.output)
-                seen[key][probe.point, probe.case], limits[key] = each, GATES[trial.gate.precision]
-                status = trial.gate.output_status(each)
+                limits[key], status = GATES[trial.gate.precision], trial.gate.output_status(each)
                 if status == "verified":
-                    right.add(key)
+                    right[key][probe.point, probe.case] = each
+                    if not trial.failed:
+                        passed[key][probe.point, probe.case] = each
                 elif status == "inaccurate" and trial.cause == "mismatch":
+                    wrong[key][probe.point, probe.case] = each
                     blamed.setdefault(key, trial)
+
+        def shares(coarse: _Output, fine: _Output) -> bool:
+            if fine not in right:
+                return _mostly_alike(right[coarse] | wrong[coarse], wrong[fine], {})
+            # Where the coarse engines failed too, the search has already left those shapes out.
+            return _mostly_alike(passed[coarse], wrong[fine], right[fine])
+
         self._sources = {
             coarse: trial.id
             for fine, trial in blamed.items()
-            if fine not in right and trial.gate.tolerance(fine.name) is None
-            for coarse in right
+            if trial.gate.tolerance(fine.name) is None
+            for coarse in passed
             if (coarse.backend, coarse.name) == (fine.backend, fine.name)
             and limits[fine] < limits[coarse]
-            and _mostly_alike(seen[coarse], seen[fine])
+            and shares(coarse, fine)
         }
 
     def marked(self, trial: Trial) -> list[Attempt] | None:
@@ -71,12 +81,22 @@ def _marked(probe: Probe, sources: Mapping[str, str]) -> Probe:
     return replace(probe, measurements=tuple(measurements))
 
 
-def _mostly_alike(coarse: _Seen, fine: _Seen) -> bool:
-    alike = [
-        found.noise is not None
-        and found.error > _STANDS_OUT * found.noise
-        and fine[call].error / _ALIKE < found.error < fine[call].error * _ALIKE
+def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen) -> bool:
+    """Whether the coarse errors follow those of the finer precision, which has `wrong` and `right` calls.
+
+    A fault can vanish at some shapes, as one in attention does for a single token. Such a shape speaks
+    against sharing only if the coarse error still stands out there.
+    """
+    raised = {
+        call
         for call, found in coarse.items()
-        if call in fine and not found.blind
+        if found.noise is not None and found.error > _STANDS_OUT * found.noise
+    }
+    alike = [
+        call
+        for call in raised & wrong.keys()
+        if wrong[call].error / _ALIKE < coarse[call].error < wrong[call].error * _ALIKE
     ]
-    return 2 * sum(alike) > len(alike)
+    telling = (coarse.keys() & wrong.keys()) | (raised & right.keys())
+    by_chance = bool(right) and len({point for point, _ in alike}) < 2
+    return 2 * len(alike) > len(telling) and not by_chance

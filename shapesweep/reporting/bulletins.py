@@ -31,8 +31,7 @@ class Bulletins:
     def __init__(self, plan: Plan, progress: Progress) -> None:
         self._plan, self._progress = plan, progress
         self._told: Counter[tuple[str, str]] = Counter()
-        # By backend and precision. The last two hold the limit of each.
-        self._right: set[tuple[str, str]] = set()
+        # The limit of each, by backend and precision.
         self._wrong: dict[tuple[str, str], float] = {}
         self._passed: dict[tuple[str, str], float] = {}
         self._lock = threading.Lock()
@@ -75,17 +74,15 @@ class Bulletins:
     def _warn(self, trial: Trial, settled: bool = False) -> None:
         """The summary may count a finer precision's fault against one that passed, whichever is known first."""
         backend, limit = trial.attempt.backend, GATES[trial.gate.precision]
-        key, right = (backend, trial.attempt.precision), bool(trial.points("verified"))
+        key = backend, trial.attempt.precision
         with self._lock:
-            if right:
-                self._right.add(key)
             if trial.cause == "mismatch":
                 self._wrong[key] = limit
             elif settled and trial.status == "verified":
                 self._passed[key] = limit
             hidden = [
                 (self.name(*coarse), fine[1])
-                for fine, coarse in itertools.product(self._wrong.keys() - self._right, self._passed)
+                for fine, coarse in itertools.product(self._wrong, self._passed)
                 if fine[0] == coarse[0] and self._wrong[fine] < self._passed[coarse]
             ]
         for name, fine in hidden:

@@ -31,6 +31,11 @@ def attempt(name, precision, errors):
     ("fine", "coarse", "status"),
     [
         ([4e-3] * 4, [4e-3, 5e-3, 4e-3, 1e-3], "inaccurate"),
+        ([1e-6, 4e-3, 4e-3, 4e-3], [1e-3, 4e-3, 5e-3, 4e-3], "inaccurate"),  # As attention over one token.
+        ([1e-6, 1e-6, 4e-3, 4e-3], [1e-3, 1e-3, 5e-3, 4e-3], "inaccurate"),
+        ([1e-6, 1e-6, 1e-6, 3e-3], [1e-3, 1e-3, 1e-3, 3e-3], "verified"),  # One shape may be chance.
+        ([1e-6, 1e-6, 3e-3, 3e-3], [3e-3] * 4, "verified"),
+        ([1e-6, 4e-3, 4e-3, 4e-3], [1e-3] * 4, "verified"),  # The fault is fp32's alone.
         ([1e-6, 1e-6, 1e-6, 3e-3], [3e-3] * 4, "verified"),  # It is as far off where fp32 is right.
         ([3e-3, 0.1, 0.1, 0.1], [3e-3] * 4, "verified"),  # One shape is alike by chance.
         ([1e-3] * 4, [1e-3] * 4, "verified"),  # That much is rounding.
@@ -44,8 +49,22 @@ def test_it_counts_against_every_engine_of_the_precision_or_none(fine, coarse, s
     assert all(set(each.shapes.values()) == {status} for each in trials[1:])
 
 
+def test_a_fault_that_both_precisions_see_leaves_the_narrower_profile():
+    errors = [1e-6, 1e-6, 0.1, 0.1]
+    narrow = attempt("c", "fp16", [1e-3] * 4)
+    attempts = (
+        attempt("a", "fp32", errors),
+        attempt("b", "fp16", errors),
+        replace(narrow, probes=narrow.probes[:2]),
+    )
+    trials = judge_all(History(both_precisions(), {each.trial: [each] for each in attempts}))
+    assert [each.status for each in trials] == ["inaccurate", "inaccurate", "verified"]
+
+
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(("fine", "doubted"), [([4e-3] * 4, True), ([1e-6, 1e-6, 1e-6, 3e-3], False)])
+@pytest.mark.parametrize(
+    ("fine", "doubted"), [([4e-3] * 4, True), ([1e-6, 4e-3, 4e-3, 4e-3], True), ([1e-6] * 4, False)]
+)
 def test_progress_warns_of_what_the_summary_may_take_back(fine, doubted, order):
     plan, lines = both_precisions(), []
     bulletins = Bulletins(plan, SimpleNamespace(tell=lines.append))
