@@ -93,7 +93,7 @@ class Findings:
         for trial in self.trials:
             if trial.status == "inaccurate":
                 apart = (trial.condemns and not (trial.erratic and gradual)) or trial.call_order
-                cause = trial.cause if apart else ""
+                cause = trial.cause if apart or trial.shared_with else ""
                 alike[trial.attempt.backend, trial.status, trial.attempt.precision, cause].append(trial)
             elif trial.failed or trial.inconsistent:
                 gist = re.sub(r"\d+|kM[A-Z]+|f(16|32)", "", trial.message)[:60] if not trial.node else ""

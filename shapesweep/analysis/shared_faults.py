@@ -11,7 +11,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from shapesweep.analysis.arithmetic import GATES
+from shapesweep.analysis.gates import broken
 from shapesweep.shapes.profiles import Point
+from shapesweep.store.sweeps import Plan
 from shapesweep.store.trials import Attempt, Measurement, Probe
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ _Seen = dict[tuple[Point, str], Measurement]
 class SharedFaults:
     """The outputs that are mostly off by as much as in a finer precision, where that is wrong."""
 
-    def __init__(self, trials: Iterable[Trial]) -> None:
+    def __init__(self, trials: Iterable[Trial], plan: Plan) -> None:
         right: dict[_Output, _Seen] = defaultdict(dict)
         wrong: dict[_Output, _Seen] = defaultdict(dict)
         passed: dict[_Output, _Seen] = defaultdict(dict)  # By engines that never failed.
@@ -47,15 +49,16 @@ class SharedFaults:
                     right[key][probe.point, probe.case] = each
                     if not trial.failed:
                         passed[key][probe.point, probe.case] = each
-                elif status == "inaccurate" and trial.cause == "mismatch":
+                elif status == "inaccurate" and not broken(each):
                     wrong[key][probe.point, probe.case] = each
-                    blamed.setdefault(key, trial)
+                    if trial.cause == "mismatch":
+                        blamed.setdefault(key, trial)
 
         def shares(coarse: _Output, fine: _Output) -> bool:
             if fine not in right:
-                return _mostly_alike(right[coarse] | wrong[coarse], wrong[fine], {})
+                return _mostly_alike(right[coarse] | wrong[coarse], wrong[fine], {}, 0)
             # Where the coarse engines failed too, the search has already left those shapes out.
-            return _mostly_alike(passed[coarse], wrong[fine], right[fine])
+            return _mostly_alike(passed[coarse], wrong[fine], right[fine], _worst_noise(plan, coarse))
 
         self._sources = {
             coarse: trial.id
@@ -81,7 +84,14 @@ def _marked(probe: Probe, sources: Mapping[str, str]) -> Probe:
     return replace(probe, measurements=tuple(measurements))
 
 
-def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen) -> bool:
+def _worst_noise(plan: Plan, output: _Output) -> float:
+    """Plain passes borrow the least noise of any shape, which rounding alone can exceed at others."""
+    rounding = plan.rounding(plan.lane(output.backend, output.precision))
+    costs = rounding.costs if rounding else ()
+    return max((each.most or 0 for each in costs if each.output == output.name), default=0)
+
+
+def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen, noise: float) -> bool:
     """Whether the coarse errors follow those of the finer precision, which has `wrong` and `right` calls.
 
     A fault can vanish at some shapes, as one in attention does for a single token. Such a shape speaks
@@ -90,7 +100,7 @@ def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen) -> bool:
     raised = {
         call
         for call, found in coarse.items()
-        if found.noise is not None and found.error > _STANDS_OUT * found.noise
+        if found.noise is not None and found.error > _STANDS_OUT * max(found.noise, noise)
     }
     alike = [
         call

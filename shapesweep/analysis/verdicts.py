@@ -139,7 +139,7 @@ def judge_all(history: History) -> list[Trial]:
     trials = [judge(attempts, history.plan) for attempts in history.attempts.values()]
     if not any(each.cause == "mismatch" for each in trials):
         return trials
-    shared = SharedFaults(trials)
+    shared = SharedFaults(trials, history.plan)
     return [judge(marked, history.plan) if (marked := shared.marked(each)) else each for each in trials]
 
 

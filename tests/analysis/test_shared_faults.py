@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from shapesweep.analysis.findings import Findings
 from shapesweep.analysis.verdicts import judge, judge_all
 from shapesweep.reporting.bulletins import Bulletins
-from shapesweep.store.sweeps import History, Lane
+from shapesweep.store.sweeps import Cost, History, Lane, Rounding
 from shapesweep.store.trials import Measurement, Probe
 from tests.synthetic import attempt_of, plan_of, space_of
 
@@ -59,6 +60,42 @@ def test_a_fault_that_both_precisions_see_leaves_the_narrower_profile():
     )
     trials = judge_all(History(both_precisions(), {each.trial: [each] for each in attempts}))
     assert [each.status for each in trials] == ["inaccurate", "inaccurate", "verified"]
+
+
+@pytest.mark.parametrize(
+    ("fine", "coarse", "status"),
+    [
+        ([1e-6, 1e-6, 2.5e-3, 2.5e-3], [1e-3, 1e-3, 2.5e-3, 2.5e-3], "verified"),
+        ([1e-6, 1e-6, 5.5e-3, 5.5e-3], [2.5e-3, 2.5e-3, 5.5e-3, 5.5e-3], "inaccurate"),
+    ],
+)
+def test_rounding_that_is_worse_at_some_shapes_counts_neither_way(fine, coarse, status):
+    plan = both_precisions()
+    plan = replace(plan, roundings={plan.lanes[1].name: Rounding((Cost("y", 2.5e-3, least_error=1e-3),))})
+    attempts = attempt("a", "fp32", fine), attempt("b", "fp16", coarse)
+    assert judge_all(History(plan, {each.trial: [each] for each in attempts}))[1].status == status
+
+
+def test_a_nan_beside_the_fault_does_not_hide_it():
+    fine = attempt("a", "fp32", [4e-3] * 4)
+    nan = Probe((256,), "", (Measurement("y", nonfinite=1),))
+    attempts = (
+        replace(fine, probes=(*fine.probes[:3], nan)),
+        replace(fine, trial="narrow", probes=fine.probes[:1]),
+        attempt("b", "fp16", [1e-3, 4e-3, 4e-3, 4e-3]),
+    )
+    trials = judge_all(History(both_precisions(), {each.trial: [each] for each in attempts}))
+    assert [each.cause for each in trials] == ["nonfinite", "mismatch", "mismatch"]
+
+
+def test_a_shared_fault_is_told_apart_from_the_precisions_own():
+    errors = [1e-6, 4e-3, 4e-3, 0.1]
+    wide = attempt("b", "fp16", errors)
+    attempts = attempt("a", "fp32", errors), wide, replace(wide, trial="c", probes=wide.probes[:3])
+    findings = Findings(History(both_precisions(), {each.trial: [each] for each in attempts}))
+    patterns = {group.example.id: group.pattern for group in findings.groups}
+    assert patterns["c"] == "as those of a finer precision do"
+    assert "256" in patterns["b"]
 
 
 @pytest.mark.parametrize("order", [1, -1])
