@@ -17,6 +17,7 @@ GATES = {
 }
 FULL = 20  # The bits of fp32 that survive another order of summing, and approximate functions.
 HALF = 11
+HALF_SUMS = HALF - 3  # Each step of a sum in fp16 is rounded, and a few hundred steps cost three bits.
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Arithmetic:
 
     No value is taken to be more exact than `relative` of its size, or than `absolute`. `drift` is the error of a
     sigmoid, and `steps` says that operands are rounded to even steps. Without `convolutions`, those stay in TF32.
+    With `any_sums`, each kernel chooses whether to sum in fp16.
     """
 
     weights: int
@@ -36,14 +38,15 @@ class Arithmetic:
     drift: float = 2.0**-23
     steps: bool = False
     convolutions: bool = True
+    any_sums: bool = False
 
 
 ARITHMETICS = {
     "fp32": Arithmetic(FULL, FULL, relative=2.0**-17),
     "tf32": Arithmetic(HALF, HALF),
     "fp16": Arithmetic(HALF, HALF, HALF, HALF, 2.0**-12, 2.0**-23),
-    # Each step of a sum is rounded, and a few hundred steps cost three bits.
-    "fp16-sums": Arithmetic(HALF, HALF, HALF - 3, HALF, 2.0**-12, 2.0**-23),
+    "fp16-sums": Arithmetic(HALF, HALF, HALF_SUMS, HALF, 2.0**-12, 2.0**-23),
+    "fp16-any-sums": Arithmetic(HALF, HALF, HALF, HALF, 2.0**-12, 2.0**-23, any_sums=True),
     "bf16": Arithmetic(8, 8, 8),
     "int8": Arithmetic(6, FULL, steps=True),
     "fp8": Arithmetic(4, 4),
@@ -56,4 +59,5 @@ def usual(precision: str, on_gpu: bool = True) -> str:
     """The arithmetic of a precision, on a backend that does not name its own."""
     if precision == "fp32":
         return "tf32" if on_gpu else "fp32"
-    return precision.partition("-")[0]
+    kind = precision.partition("-")[0]
+    return "fp16-any-sums" if kind == "fp16" and on_gpu else kind

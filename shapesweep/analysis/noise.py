@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from shapesweep.store.trials import Measurement
 
 _TIGHT_MULTIPLE, _LEAST_MULTIPLE = 6.0, 3.0
 _POOLED = 32  # Samples of noise behind each pooled estimate.
+_FEW = 256  # A noise that fewer elements carry than this may come from near-ties.
 _WILD = 0.3  # Noise above this share of an output leaves nothing to compare with.
 _COARSE = 0.2  # Above this share, a match proves nothing.
 _AMPLIFIED = 1e4  # A model that magnifies one rounding this many times is chaotic, however fine the format.
@@ -148,9 +149,17 @@ def _norm(array: np.ndarray) -> float:
 
 
 def estimate(
-    expected: Expected, draws: Sequence[Arrays], others: Sequence[Arrays], arithmetic: Arithmetic, gate: float
+    expected: Expected,
+    draws: Sequence[Arrays],
+    others: Sequence[Arrays],
+    arithmetic: Arithmetic,
+    gate: float,
+    coarser: Callable[[], Sequence[Arrays]] = tuple,
 ) -> dict[str, Noise]:
-    """`draws` are runs with rounding, and `others` are runs without it on other data."""
+    """`draws` are runs with rounding, and `others` are runs without it on other data.
+
+    `coarser` gives runs with the coarsest rounding that the engine may use, if that is another.
+    """
     paired = [matching.paired(each, expected) for each in draws]
     measured = [{each.output: each for each in compare(draw, expected, {}, gate)} for draw in draws]
     found = {}
@@ -171,6 +180,10 @@ def estimate(
         # Ten times fp32's own noise is too little to hide a fault, so a tighter gate would gain nothing.
         doubt = _correlation(errors) if arithmetic.weights < FULL else 1
         noise = Noise(typical, deviation, _multiple(share, doubt, gate))
+        if _carriers(deviation) < _FEW:
+            runs = (matching.paired(each, expected)[name][1] for each in coarser())
+            if larger := [_difference(each, want)[0] for each in runs if each is not None]:
+                noise = _widened(noise, _deviation(larger, right, arithmetic))
         rivals = [_difference(each[name], want)[0] for each in others if _alike(each.get(name), want)]
         amplified = share > _AMPLIFIED * 2.0**-arithmetic.weights
         if name not in expected.fixed and (
@@ -182,6 +195,23 @@ def estimate(
             noise = replace(noise, multiple=slices.MULTIPLE, blind=CHAOTIC if wild else FAINT)
         found[name] = noise
     return found
+
+
+def _carriers(deviation: np.ndarray) -> float:
+    """How many elements carry the noise: all of them if they are equally noisy."""
+    variance = np.square(deviation / deviation.max(), dtype=np.float64)
+    return float(variance.sum() ** 2 / np.square(variance).sum())
+
+
+def _widened(noise: Noise, coarse: np.ndarray) -> Noise:
+    """Allows each element its `coarse` deviation, and the whole output no more than before.
+
+    Near a tie, a few times the rounding moves an element by far more than a few times its noise.
+    """
+    assert noise.deviation is not None
+    deviation = np.maximum(noise.deviation, coarse)
+    multiple = noise.multiple * _norm(noise.deviation) / _norm(deviation)
+    return replace(noise, deviation=deviation, multiple=multiple)
 
 
 def _multiple(share: float, doubt: float, gate: float) -> float:

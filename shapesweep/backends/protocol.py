@@ -62,8 +62,9 @@ class Precision:
     typing: str | None = "strong"
     note: str = ""
     judged_as: str | None = None  # The precision that it really has, if another.
-    # How it rounds: `fp32`, `tf32`, `fp16`, `fp16-sums`, `bf16`, `int8` or `fp8`; or `int8-matmul` or
-    # `fp8-matmul`, which leave convolutions out. By default as its name says, and fp32 is `tf32` on a GPU.
+    # How it rounds: `fp32`, `tf32`, `fp16`, `bf16`, `int8` or `fp8`; `fp16-sums` or `fp16-any-sums`, which
+    # always or sometimes sum in fp16; or `int8-matmul` or `fp8-matmul`, which leave convolutions out.
+    # By default as its name says, but on a GPU fp32 is `tf32` and fp16 is `fp16-any-sums`.
     arithmetic: str | None = None
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto
 
 from shapesweep.analysis import metrics, noise
-from shapesweep.analysis.arithmetic import ARITHMETICS, FULL, GATES, HALF
+from shapesweep.analysis.arithmetic import ARITHMETICS, FULL, GATES, HALF, HALF_SUMS
 from shapesweep.analysis.matching import Expected
 from shapesweep.analysis.noise import Noise
 from shapesweep.backends import ort
@@ -18,7 +19,7 @@ from shapesweep.backends.protocol import Refusal
 from shapesweep.graphs import files, rounding
 from shapesweep.store.sweeps import Yardstick
 
-_DRAWS = 2
+_DRAWS, _COARSE_DRAWS = 2, 4
 _SMALL, _DRAWS_IF_SMALL = 256, 6  # A small output has few elements to pool, so it needs more runs.
 # By the type of an output, its least noise. The smallest error can tip a value by a step, which is 8 of these.
 _STEPS: dict[int, float] = {
@@ -51,13 +52,22 @@ class Rounder:
         wide = replace(own, sums=FULL, results=FULL) if self._mixed else own
         bits = (wide.weights, wide.operands, wide.sums, wide.results, HALF)
         small = any(0 < each.size < _SMALL and each.dtype.kind == "f" for each in expected.outputs.values())
-        draws = []
-        for draw in range(_DRAWS_IF_SMALL if small else _DRAWS):
-            try:
-                draws.append(session.run({**feeds, **rounding.settings(bits, own.drift, draw)}))
-            except Refusal:
-                return {}
-        found = noise.estimate(expected, draws, others, own, GATES[yardstick.precision])
+
+        def runs(bits: Sequence[int], count: int) -> list[Arrays]:
+            return [session.run({**feeds, **rounding.settings(bits, own.drift, n)}) for n in range(count)]
+
+        @cache
+        def coarser() -> list[Arrays]:
+            # Tensors that are already fp16 share one setting, so all of them lose a little less.
+            sums = FULL if self._mixed else HALF_SUMS
+            coarse = (wide.weights, wide.operands, sums, wide.results, HALF_SUMS + 1)
+            return runs(coarse, _COARSE_DRAWS) if own.any_sums else []
+
+        try:
+            draws = runs(bits, _DRAWS_IF_SMALL if small else _DRAWS)
+            found = noise.estimate(expected, draws, others, own, GATES[yardstick.precision], coarser)
+        except Refusal:
+            return {}
         for name, each in found.items():
             if (step := _STEPS.get(self._types[name])) and each.deviation is not None:
                 want = metrics.set_aside(expected.outputs[name], expected.outputs[name])[1]
