@@ -29,13 +29,21 @@ class Noise:
     """One output's noise at one probe. `typical` is a run with rounding, measured as if it were an engine.
 
     Floats have a standard `deviation` for each element, of which `multiple` is allowed over the whole output.
-    `blind` says why the check would miss a fault.
+    `blind` says why the check would miss a fault. `coarse` is the deviation under coarser rounding, if measured.
     """
 
     typical: Measurement
     deviation: np.ndarray | None = None
     multiple: float = slices.MULTIPLE
     blind: str = ""
+    coarse: np.ndarray | None = None
+
+    def first(self, count: int) -> Noise:
+        """For only so many elements of the flattened output."""
+        deviation, coarse = (
+            None if each is None else each.ravel()[:count] for each in (self.deviation, self.coarse)
+        )
+        return replace(self, deviation=deviation, coarse=coarse)
 
 
 def compare(
@@ -109,7 +117,7 @@ def _weighed(
 ) -> Measurement:
     if noise.deviation is None:
         return _counted(found, noise, gate)
-    worst = slices.excess(error, want, noise.deviation, noise.multiple)
+    worst = slices.excess(error, want, noise.deviation, noise.multiple, noise.coarse)
     size = _norm(want)
     # Near-ties and masks are judged by other means, which `peak` and `error` carry.
     other = found.peak / max(2 * gate, slices.MULTIPLE * noise.typical.peak) if found.matched else 0.0
@@ -183,7 +191,7 @@ def estimate(
         if _carriers(deviation) < _FEW:
             runs = (matching.paired(each, expected)[name][1] for each in coarser())
             if larger := [_difference(each, want)[0] for each in runs if each is not None]:
-                noise = _widened(noise, _deviation(larger, right, arithmetic))
+                noise = replace(noise, coarse=_deviation(larger, right, arithmetic))
         rivals = [_difference(each[name], want)[0] for each in others if _alike(each.get(name), want)]
         amplified = share > _AMPLIFIED * 2.0**-arithmetic.weights
         if name not in expected.fixed and (
@@ -201,17 +209,6 @@ def _carriers(deviation: np.ndarray) -> float:
     """How many elements carry the noise: all of them if they are equally noisy."""
     variance = np.square(deviation / deviation.max(), dtype=np.float64)
     return float(variance.sum() ** 2 / np.square(variance).sum())
-
-
-def _widened(noise: Noise, coarse: np.ndarray) -> Noise:
-    """Allows each element its `coarse` deviation, and the whole output no more than before.
-
-    Near a tie, a few times the rounding moves an element by far more than a few times its noise.
-    """
-    assert noise.deviation is not None
-    deviation = np.maximum(noise.deviation, coarse)
-    multiple = noise.multiple * _norm(noise.deviation) / _norm(deviation)
-    return replace(noise, deviation=deviation, multiple=multiple)
 
 
 def _multiple(share: float, doubt: float, gate: float) -> float:
@@ -273,7 +270,10 @@ def _has_power(want: np.ndarray, rivals: Sequence[np.ndarray], noise: Noise) -> 
 
     def noticed_anywhere(error: np.ndarray) -> bool:
         assert noise.deviation is not None
-        return noticed(error) or slices.excess(error, want, noise.deviation, noise.multiple).ratio > 1
+        return (
+            noticed(error)
+            or slices.excess(error, want, noise.deviation, noise.multiple, noise.coarse).ratio > 1
+        )
 
     flattened = want.size < metrics.SHORT_ROW or noticed_anywhere(want - want.mean())
     return noticed(want / 2) and flattened and (not rivals or any(map(noticed_anywhere, rivals)))

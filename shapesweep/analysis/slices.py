@@ -43,21 +43,32 @@ def sums(squares: np.ndarray, octaves: np.ndarray | None = None) -> Iterator[tup
         yield LEVELS, np.bincount(octaves.ravel(), squares.ravel(), _OCTAVES)
 
 
-def excess(error: np.ndarray, want: np.ndarray, noise: np.ndarray, multiple: float) -> Excess:
-    """`noise` is each element's standard deviation, and `multiple` of it is allowed over the whole output."""
+def excess(
+    error: np.ndarray, want: np.ndarray, noise: np.ndarray, multiple: float, coarse: np.ndarray | None = None
+) -> Excess:
+    """`noise` is each element's standard deviation, and `multiple` of it is allowed over the whole output.
+
+    Near a tie, a few times the rounding moves an element by far more than a few times its noise. So the tests
+    that one element can decide allow its `coarse` deviation, under the coarsest rounding that may be used.
+    """
     if not error.size:
         return Excess(0.0)
     unit = float(noise.max())
     errors = np.square(np.divide(error, unit, dtype=np.float64))
     variance = np.square(np.divide(noise, unit, dtype=np.float64))
+    widest = (
+        variance
+        if coarse is None
+        else np.maximum(variance, np.square(np.divide(coarse, unit, dtype=np.float64)))
+    )
     ratio = float(
         max(
             np.sqrt(errors.sum(dtype=np.float64) / variance.sum()) / multiple,
-            np.sqrt(errors.max()) / (3 * MULTIPLE),
+            np.sqrt(errors.max() / widest.max()) / (3 * MULTIPLE),
         )
     )
     off = {}
-    for axis, ratios in _by_slice(errors, variance, levels(want)):
+    for axis, ratios in _by_slice(errors, variance, widest, levels(want)):
         ratio = max(ratio, float(ratios.max()))
         if axis != LEVELS and ratios.max() > 1:
             off[axis] = ratios
@@ -65,14 +76,14 @@ def excess(error: np.ndarray, want: np.ndarray, noise: np.ndarray, multiple: flo
 
 
 def _by_slice(
-    errors: np.ndarray, variance: np.ndarray, octaves: np.ndarray
+    errors: np.ndarray, variance: np.ndarray, widest: np.ndarray, octaves: np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each slice's squared `errors` over what is allowed. A slice with few elements that count is allowed more.
 
     It may be off in its total, which its noisiest elements rule, or in most of its elements.
     """
     roots = np.sqrt(np.sqrt(errors / variance))
-    arrays = (errors, variance, variance**2, roots, np.ones(errors.shape, np.float32))
+    arrays = (errors, widest, widest**2, roots, np.ones(errors.shape, np.float32))
     for parts in zip(*(sums(each, octaves) for each in arrays), strict=True):
         own, usual, fourth, root, count = (np.maximum(total, 1e-300) for _, total in parts)
         in_total = np.sqrt(own / usual) / (1 + 2 * np.sqrt(fourth) / usual)

@@ -178,8 +178,8 @@ class Application:
             if dump.partial:
                 wanted[name] = want = wanted[name].ravel()[: dump.values.size]
                 blind[name] = blind.get(name) or metrics.blindness(want)
-                if name in known and (deviation := known[name].deviation) is not None:
-                    known[name] = replace(known[name], deviation=deviation.ravel()[: want.size])
+                if name in known:
+                    known[name] = known[name].first(want.size)
             got[name] = _unrounded(dump, wanted[name])
         if any(dump.partial for dump in self._dumps.values()):
             expected = Expected(wanted, typical=expected.typical, blind=blind)

@@ -108,6 +108,7 @@ def write(case: Case, folder: Path) -> None:
         ("inputs.npz", case.feeds),
         ("expected.npz", case.expected),
         ("noise.npz", deviations),
+        ("coarse.npz", {name: each.coarse for name, each in case.noise.items() if each.coarse is not None}),
         *earlier.items(),
     ):
         # np.savez would take an input called `file` for its own argument.

@@ -81,8 +81,8 @@ def is_wrong(case: dict[str, Any], name: str, got: np.ndarray, want: np.ndarray)
 def beyond_noise(case: dict[str, Any], name: str, got: np.ndarray, want: np.ndarray) -> bool:
     judged = (np.abs(want) < 1e30) & np.isfinite(got)
     got, want = (np.where(judged, each, 0).astype(np.float64) for each in (got, want))
-    noise = arrays("noise.npz")[name]
-    worst = importlib.import_module("slices").excess(got - want, want, noise, case["multiples"][name])
+    noise, coarse = arrays("noise.npz")[name], arrays("coarse.npz").get(name)
+    worst = importlib.import_module("slices").excess(got - want, want, noise, case["multiples"][name], coarse)
     where = "" if worst.axis is None else f", at {list(worst.indices[:16])} of axis {worst.axis}"
     print(f"{name}: {worst.ratio:.3g} times what rounding can explain{where}")
     return bool(worst.ratio > 1)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from shapesweep.analysis import arithmetic, noise
 from shapesweep.analysis.matching import Expected
@@ -59,6 +60,31 @@ def test_a_lost_class_is_still_caught():
         return summed_in_half(x) * (np.arange(CLASSES) != 4)
 
     assert all(gpu.excess > 10 for _, gpu in judged(classifier(), engine, range(5)))
+
+
+def test_zeroed_small_probabilities_count_as_much_as_on_a_cpu():
+    def engine(x):
+        logits = x @ WEIGHTS
+        odds = np.exp(logits - logits.max(1, keepdims=True))
+        return np.where(odds < 1e-4, 0, odds / odds.sum(1, keepdims=True))
+
+    found = list(judged(classifier(), engine, range(5)))
+    assert [gpu.excess for _, gpu in found] == pytest.approx([cpu.excess for cpu, _ in found])
+
+
+def test_a_model_that_refuses_coarser_rounding_keeps_its_noise():
+    """The largest logit is an index, and only coarse sums take it past the end of the table."""
+    g, x = Net(), np.ones((1, WIDTH), np.float32)
+    logits = g.MatMul(g.input("x", ["n", WIDTH]), g.const(WEIGHTS))
+    index = g.Cast(g.ReduceMax(logits, keepdims=0), to=TensorProto.INT64)
+    g.output(g.Add(logits, g.Gather(g.const([0] * 50), index)), 2)
+    path, feeds = Path(save(g.model())), {"x": x * (49.9 / (x @ WEIGHTS).max())}
+    (found,) = (
+        Rounder(path, 1)
+        .measure(feeds, Expected(ort.Session(path, threads=1).run(feeds)), [], ON_GPU)
+        .values()
+    )
+    assert found.deviation is not None and found.coarse is None
 
 
 def test_a_noise_that_many_elements_carry_is_not_widened():

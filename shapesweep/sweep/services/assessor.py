@@ -127,7 +127,7 @@ class Assessor:
             found = self._reference.noise_of(run, yardstick)
             for name, each in found.items():
                 seen[name].append(
-                    replace(each, deviation=None, blind=run.expected.blind.get(name, each.blind))
+                    replace(each, deviation=None, coarse=None, blind=run.expected.blind.get(name, each.blind))
                 )
             for name in self._steady(run, found, yardstick):
                 most[name] = max(most.get(name, 0), found[name].typical.error)

@@ -61,13 +61,16 @@ class Rounder:
             # Tensors that are already fp16 share one setting, so all of them lose a little less.
             sums = FULL if self._mixed else HALF_SUMS
             coarse = (wide.weights, wide.operands, sums, wide.results, HALF_SUMS + 1)
-            return runs(coarse, _COARSE_DRAWS) if own.any_sums else []
+            try:
+                return runs(coarse, _COARSE_DRAWS) if own.any_sums else []
+            except Refusal:
+                return []
 
         try:
             draws = runs(bits, _DRAWS_IF_SMALL if small else _DRAWS)
-            found = noise.estimate(expected, draws, others, own, GATES[yardstick.precision], coarser)
         except Refusal:
             return {}
+        found = noise.estimate(expected, draws, others, own, GATES[yardstick.precision], coarser)
         for name, each in found.items():
             if (step := _STEPS.get(self._types[name])) and each.deviation is not None:
                 want = metrics.set_aside(expected.outputs[name], expected.outputs[name])[1]
