@@ -103,7 +103,7 @@ def worst_error(model: str, built: tuple[bytes, bytes], sequence: Sequence[Shape
         }
         (expected,) = reference.run(None, feeds)
         errors.append(np.linalg.norm(context.run(feeds) - expected) / np.linalg.norm(expected))
-    return float(np.max(errors))
+    return float(np.nan_to_num(np.max(errors), nan=np.inf))  # A NaN would fail every comparison.
 
 
 def worst_errors(model: str, profile: Sequence[Shapes], sequences: Sequence[Sequence[Shapes]]) -> list[float]:

@@ -49,6 +49,11 @@ def right_cases(draws: Sequence[Probe], gate: Gate) -> set[str]:
     return {each.case for each in draws if gate.probe_status(each) in passing}
 
 
+def _same_contexts(draws: Sequence[Probe], others: Sequence[Probe]) -> list[Probe]:
+    sequences = {each.sequence for each in others}
+    return [each for each in draws if each.sequence in sequences]
+
+
 def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
     """For all the probes of one trial."""
     groups: dict[tuple[Point, str], list[Probe]] = defaultdict(list)
@@ -62,6 +67,8 @@ def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
             continue
         if case.startswith(cases.SAMPLE):  # It cannot be drawn anew, but synthetic data had its shape.
             draws = [each for each in probes if each.point == point]
+        elif is_chance(own := _same_contexts(draws, wrong), gate):
+            draws = own  # Another context may have picked other kernels, which round the same data otherwise.
         right = right_cases(draws, gate)
         if right & {each.case for each in wrong} or not right:
             steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.

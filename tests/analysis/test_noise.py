@@ -147,3 +147,19 @@ RIGHT = [probe for size in range(20) for probe in drawn(size, 0.2)]
 def test_fresh_data_tells_chance_from_a_fault(probes, excused, erratic):
     found = repeats.read(RIGHT + probes, GATE)
     assert (len(found.excused), found.erratic) == (excused, erratic)
+
+
+@pytest.mark.parametrize(
+    ("here", "excused"),
+    [
+        (drawn(30, 1.1, 0.9) + drawn(30, 1.1), 1),
+        (drawn(30, 1.1, 0.9) + drawn(30, 0.9), 0),
+        (drawn(30, 1.1, 1.1, 1.1), 0),
+        (drawn(30, 50, 0.9), 0),
+    ],
+    ids=["barely", "not repeatable", "always barely", "far off"],
+)
+def test_chance_is_judged_on_the_context_that_went_wrong(here, excused):
+    """The same data passed on another context, whose kernels may round less."""
+    found = repeats.read(RIGHT + drawn(30, 0.4) + [replace(each, sequence=1) for each in here], GATE)
+    assert (len(found.excused), found.erratic) == (excused, False)
