@@ -24,7 +24,7 @@ RANDOM, CHAOTIC, FAINT, SATURATED = "not repeatable", "chaotic", "unresponsive",
 
 _BORROWED = 6  # Times the least noise at other shapes: what passes without measuring the noise again.
 _BORROWED_SPREAD = 0.05
-_MARGINAL = 3
+MARGINAL = 3  # Times the gate: the most that a right engine is off by chance.
 
 
 def needed(measurement: Measurement) -> float:
@@ -129,7 +129,7 @@ class Gate:
         return bool(wrong) and all(
             self._by_noise(each)
             and not (each.nonfinite or each.ignores_mask or each.shared_with)
-            and (each.jumpy or (each.excess <= _MARGINAL and not each.wrong_shape))
+            and (each.jumpy or (each.excess <= MARGINAL and not each.wrong_shape))
             for each in wrong
         )
 

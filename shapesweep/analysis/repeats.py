@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shapesweep.analysis.gates import Gate
+from shapesweep.analysis.gates import MARGINAL, Gate
 from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Point
 from shapesweep.store.trials import Probe
@@ -49,16 +50,35 @@ def right_cases(draws: Sequence[Probe], gate: Gate) -> set[str]:
     return {each.case for each in draws if gate.probe_status(each) in passing}
 
 
-def _same_contexts(draws: Sequence[Probe], others: Sequence[Probe]) -> list[Probe]:
-    sequences = {each.sequence for each in others}
-    return [each for each in draws if each.sequence in sequences]
+def _near_the_gate(probes: Sequence[Probe], gate: Gate) -> set[tuple[Point, str]]:
+    """The calls that, on each context where they failed, were barely wrong before and after right fresh data.
+
+    A context that has been spoiled gets fresh data wrong too.
+    """
+    found: dict[tuple[Point, str], bool] = {}
+    for _, made in itertools.groupby(probes, lambda probe: probe.sequence):
+        context = [(each, gate.probe_status(each)) for each in made]
+        for point, case in {(each.point, each.case) for each, status in context if status == "inaccurate"}:
+            draws = [(each, status) for each, status in context if each.point == point]
+            same = [n for n, (each, _) in enumerate(draws) if each.case == case]
+            barely = all(
+                status == "inaccurate" and max(output.excess for output in each.measurements) <= MARGINAL
+                for each, status in draws
+                if each.case == case
+            )
+            between = any(status == "verified" for _, status in draws[same[0] : same[-1]])
+            found[point, case] = found.get((point, case), True) and barely and between
+    return {call for call, near in found.items() if near}
 
 
 def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
     """For all the probes of one trial."""
     groups: dict[tuple[Point, str], list[Probe]] = defaultdict(list)
+    near = _near_the_gate(probes, gate)
     for probe in probes:
-        groups[probe.point, cases.split(probe.case)[0]].append(probe)
+        # Another context may have picked kernels that round the same data less.
+        if (probe.point, probe.case) not in near or gate.probe_status(probe) != "verified":
+            groups[probe.point, cases.split(probe.case)[0]].append(probe)
     excused: set[tuple[Point, str]] = set()
     steady = mixed = marginal = tipped = unlikely = 0
     for (point, case), draws in groups.items():
@@ -67,8 +87,6 @@ def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
             continue
         if case.startswith(cases.SAMPLE):  # It cannot be drawn anew, but synthetic data had its shape.
             draws = [each for each in probes if each.point == point]
-        elif is_chance(own := _same_contexts(draws, wrong), gate):
-            draws = own  # Another context may have picked other kernels, which round the same data otherwise.
         right = right_cases(draws, gate)
         if right & {each.case for each in wrong} or not right:
             steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.

@@ -184,7 +184,7 @@ def describe(case: Case, folder: Path, summary: str, said: str, environment: Map
         "## To reproduce",
         "In this folder. The script exits with 1 if the fault shows. `expected.npz` holds the outputs of ONNX "
         "Runtime with its optimisations off, for the model before any change of precision. `noise.npz` holds "
-        "how far rounding alone moves each of them.",
+        "how far rounding alone moves each of them, and `coarse.npz` how far sums in fp16 do, if that counts.",
         _block(f"pip install numpy {_NEEDS.get(lane.backend, lane.backend)}\npython {SCRIPT}"),
         "It printed:",
         _block(said or "Nothing."),

@@ -154,10 +154,13 @@ def test_fresh_data_tells_chance_from_a_fault(probes, excused, erratic):
     [
         (drawn(30, 1.1, 0.9) + drawn(30, 1.1), 1),
         (drawn(30, 1.1, 0.9) + drawn(30, 0.9), 0),
+        (drawn(30, 1.1, 0.9), 0),
         (drawn(30, 1.1, 1.1, 1.1), 0),
-        (drawn(30, 50, 0.9), 0),
+        (drawn(30, 2, 0.3)[1:] + drawn(30, 2) + drawn(30, 2), 0),
+        (drawn(30, 50, 0.9) + drawn(30, 50), 0),
+        (drawn(30, 50, 0.9, jumpy=True) + drawn(30, 50, jumpy=True), 0),
     ],
-    ids=["barely", "not repeatable", "always barely", "far off"],
+    ids=["barely", "right again", "not repeated", "always barely", "spoiled", "far off", "behind a choice"],
 )
 def test_chance_is_judged_on_the_context_that_went_wrong(here, excused):
     """The same data passed on another context, whose kernels may round less."""
