@@ -65,7 +65,8 @@ def _costs(findings: Findings) -> list[str]:
             if status == "verified" == trial.gate.output_status(each)
         ]
         if passed:
-            words.append(f"engines are off by up to {max(map(needed, passed)):.1e} at their worst spot")
+            worst = max(map(needed, passed))
+            words.append(f"the recommended engines are off by up to {worst:.1e} at their worst spot")
         if top1 := [each.top1 for each in passed if each.top1 is not None and "logit" in each.output.lower()]:
             words.append(f"top-1 agrees {percent(sum(top1) / len(top1))}")
         if words:
