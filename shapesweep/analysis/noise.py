@@ -166,7 +166,7 @@ def estimate(
 ) -> dict[str, Noise]:
     """`draws` are runs with rounding, and `others` are runs without it on other data.
 
-    `coarser` gives runs with the coarsest rounding that the engine may use, if that is another.
+    `coarser` gives runs that sum in fp16, for an `arithmetic` that may.
     """
     paired = [matching.paired(each, expected) for each in draws]
     measured = [{each.output: each for each in compare(draw, expected, {}, gate)} for draw in draws]
@@ -188,7 +188,7 @@ def estimate(
         # Ten times fp32's own noise is too little to hide a fault, so a tighter gate would gain nothing.
         doubt = _correlation(errors) if arithmetic.weights < FULL else 1
         noise = Noise(typical, deviation, _multiple(share, doubt, gate))
-        if _carriers(deviation) < _FEW:
+        if arithmetic.any_sums and _carriers(deviation) < _FEW:
             runs = (matching.paired(each, expected)[name][1] for each in coarser())
             if larger := [_difference(each, want)[0] for each in runs if each is not None]:
                 noise = replace(noise, coarse=_deviation(larger, right, arithmetic))

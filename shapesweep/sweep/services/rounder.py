@@ -62,7 +62,7 @@ class Rounder:
             sums = FULL if self._mixed else HALF_SUMS
             coarse = (wide.weights, wide.operands, sums, wide.results, HALF_SUMS + 1)
             try:
-                return runs(coarse, _COARSE_DRAWS) if own.any_sums else []
+                return runs(coarse, _COARSE_DRAWS)
             except Refusal:
                 return []
 
