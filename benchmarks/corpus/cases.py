@@ -69,9 +69,9 @@ def judges_only_nans(sweep: Sweep) -> bool:
     """In fp16, Kokoro gives NaN on some data at any length. That may count against fp16, but not against sizes."""
     trials = sweep.trials
     wrong = trials[trials["status"].isin(["verified", "inaccurate"])]
-    whole = all(sweep.safe.check(f"1x{n}", "fp16").verdict == "unsafe" for n in (1, 8, 16))
+    refused = (sweep.safe.check(f"1x{n}", "fp16").verdict == "unsafe" for n in (1, 8, 16))
     only_nans = set(zip(wrong["precision"], wrong["cause"], strict=True)) == {("fp16", "nonfinite")}
-    return judges_no_numbers(sweep) or (only_nans and whole)
+    return judges_no_numbers(sweep) or (only_nans and all(refused))
 
 
 def ties_the_mask(sweep: Sweep) -> bool:
