@@ -16,6 +16,7 @@ DRAWS = 3  # The most data that one shape is tried with.
 _OFTEN = 4  # A right engine is not near its gate at one shape in this many,
 _TIPS_OFTEN = 2  # nor on the other side of a choice at one in this many.
 _TIPPING = 1e-5  # Noise under this hardly ever tips a choice.
+_KERNELS = 6  # How many times more one context's kernels may round than another's. TensorRT-RTX showed 3.6.
 
 
 @dataclass(frozen=True)
@@ -50,31 +51,41 @@ def right_cases(draws: Sequence[Probe], gate: Gate) -> set[str]:
     return {each.case for each in draws if gate.probe_status(each) in passing}
 
 
-def _near_the_gate(probes: Sequence[Probe], gate: Gate) -> set[tuple[Point, str]]:
+def _near_the_gate(contexts: Sequence[Sequence[Probe]], gate: Gate) -> set[tuple[Point, str]]:
     """The calls that, on each context where they failed, were barely wrong before and after right fresh data.
 
-    A context that has been spoiled gets fresh data wrong too.
+    A context that has been spoiled gets fresh data wrong too, or is much further off than another context.
     """
+    least: dict[tuple[Point, str, str], float] = {}
+    for probe in itertools.chain(*contexts):
+        for output in probe.measurements:
+            key = probe.point, probe.case, output.output
+            least[key] = min(output.error, least.get(key, output.error))
+
+    def barely(probe: Probe) -> bool:
+        wrong = [each for each in probe.measurements if gate.output_status(each) == "inaccurate"]
+        return bool(wrong) and all(
+            each.excess <= MARGINAL and each.error <= _KERNELS * least[probe.point, probe.case, each.output]
+            for each in wrong
+        )
+
     found: dict[tuple[Point, str], bool] = {}
-    for _, made in itertools.groupby(probes, lambda probe: probe.sequence):
-        context = [(each, gate.probe_status(each)) for each in made]
-        for point, case in {(each.point, each.case) for each, status in context if status == "inaccurate"}:
-            draws = [(each, status) for each, status in context if each.point == point]
-            same = [n for n, (each, _) in enumerate(draws) if each.case == case]
-            barely = all(
-                status == "inaccurate" and max(output.excess for output in each.measurements) <= MARGINAL
-                for each, status in draws
-                if each.case == case
-            )
-            between = any(status == "verified" for _, status in draws[same[0] : same[-1]])
-            found[point, case] = found.get((point, case), True) and barely and between
+    for context in contexts:
+        failed = {(each.point, each.case) for each in context if gate.probe_status(each) == "inaccurate"}
+        for point, case in failed:
+            draws = [each for each in context if each.point == point]
+            same = [n for n, each in enumerate(draws) if each.case == case]
+            between = any(gate.probe_status(each) == "verified" for each in draws[same[0] : same[-1]])
+            near = between and all(barely(draws[n]) for n in same)
+            found[point, case] = found.get((point, case), True) and near
     return {call for call, near in found.items() if near}
 
 
-def read(probes: Sequence[Probe], gate: Gate) -> Repeats:
-    """For all the probes of one trial."""
+def read(contexts: Sequence[Sequence[Probe]], gate: Gate) -> Repeats:
+    """For the probes of one trial, context by context."""
+    probes = list(itertools.chain(*contexts))
     groups: dict[tuple[Point, str], list[Probe]] = defaultdict(list)
-    near = _near_the_gate(probes, gate)
+    near = _near_the_gate(contexts, gate)
     for probe in probes:
         # Another context may have picked kernels that round the same data less.
         if (probe.point, probe.case) not in near or gate.probe_status(probe) != "verified":

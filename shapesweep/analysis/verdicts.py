@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -74,9 +73,7 @@ class Trial:
         )
 
     def _contexts(self) -> Iterator[list[Probe]]:
-        for attempt in self.attempts:
-            made = (probe for probe in attempt.probes if probe.measurements or probe.failure)
-            yield from (list(own) for _, own in itertools.groupby(made, lambda probe: probe.sequence))
+        return (own for attempt in self.attempts for own in attempt.contexts)
 
     @cached_property
     def failing_sequences(self) -> tuple[Calls, ...]:
@@ -149,7 +146,8 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
     gate = Gate(plan.tolerances, lane.judged_as)
     judged = [(probe, gate.probe_status(probe)) for attempt in attempts for probe in attempt.probes]
     doubtful = plan.by_noise and any(status == "inaccurate" for _, status in judged)
-    repeated = repeats.read([probe for probe, _ in judged], gate) if doubtful else repeats.Repeats()
+    contexts = (own for attempt in attempts for own in attempt.contexts)
+    repeated = repeats.read(list(contexts), gate) if doubtful else repeats.Repeats()
     if repeated.excused:
         judged = [
             (p, "inconclusive" if (p.point, p.case) in repeated.excused else status) for p, status in judged

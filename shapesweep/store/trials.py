@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -139,6 +140,12 @@ class Attempt:
     ended: Ending = ""
     call_order: CallOrder | None = None
     place: int = 0  # Among the profiles that were given whole.
+
+    @property
+    def contexts(self) -> list[list[Probe]]:
+        """The probes that reached each context, in order."""
+        made = (probe for probe in self.probes if probe.measurements or probe.failure)
+        return [list(own) for _, own in itertools.groupby(made, lambda probe: probe.sequence)]
 
     @property
     def failures(self) -> list[Failure]:

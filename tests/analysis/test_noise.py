@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shapesweep.analysis import noise, repeats
+from shapesweep.analysis import noise, repeats, verdicts
 from shapesweep.analysis.arithmetic import ARITHMETICS
 from shapesweep.analysis.gates import Gate, borrowed, needed
 from shapesweep.analysis.matching import Expected
 from shapesweep.store.sweeps import Cost, Tolerances
 from shapesweep.store.trials import Measurement, Probe
+from tests.synthetic import attempt_of, plan_of, space_of
 
 GATE = Gate(Tolerances(), "fp32")
 
@@ -123,8 +124,8 @@ def chaotic(size, *nonfinite):
 
 
 def test_nans_that_come_with_the_data_are_not_blamed_on_sizes_where_numbers_cannot_be_judged():
-    assert repeats.read(chaotic(12, 9, 0, 0) + chaotic(13, 9, 0, 0), GATE).erratic
-    assert not repeats.read(chaotic(12, 9, 9) + chaotic(13, 9, 9) + chaotic(14, 0), GATE).erratic
+    assert repeats.read([chaotic(12, 9, 0, 0) + chaotic(13, 9, 0, 0)], GATE).erratic
+    assert not repeats.read([chaotic(12, 9, 9) + chaotic(13, 9, 9) + chaotic(14, 0)], GATE).erratic
 
 
 RIGHT = [probe for size in range(20) for probe in drawn(size, 0.2)]
@@ -145,7 +146,7 @@ RIGHT = [probe for size in range(20) for probe in drawn(size, 0.2)]
     ids=["barely", "tipped", "always barely", "always", "once", "by data", "at a threshold", "often barely"],
 )
 def test_fresh_data_tells_chance_from_a_fault(probes, excused, erratic):
-    found = repeats.read(RIGHT + probes, GATE)
+    found = repeats.read([RIGHT + probes], GATE)
     assert (len(found.excused), found.erratic) == (excused, erratic)
 
 
@@ -164,5 +165,29 @@ def test_fresh_data_tells_chance_from_a_fault(probes, excused, erratic):
 )
 def test_chance_is_judged_on_the_context_that_went_wrong(here, excused):
     """The same data passed on another context, whose kernels may round less."""
-    found = repeats.read(RIGHT + drawn(30, 0.4) + [replace(each, sequence=1) for each in here], GATE)
+    found = repeats.read([RIGHT + drawn(30, 0.4), here], GATE)
     assert (len(found.excused), found.erratic) == (excused, False)
+
+
+@pytest.mark.parametrize(("elsewhere", "excused"), [(2.3e-3, 1), (8e-4, 0), (1e-6, 0)])
+def test_a_context_that_is_much_further_off_than_another_is_not_excused(elsewhere, excused):
+    here = drawn(30, 1.01, 0.9, error=8.3e-3) + drawn(30, 1.01, error=8.3e-3)
+    assert len(repeats.read([RIGHT + drawn(30, 0.4, error=elsewhere), here], GATE).excused) == excused
+
+
+def test_an_output_that_is_not_judged_does_not_cancel_the_excuse():
+    def beside(probes):
+        aux = Measurement("aux", noise=1e-3, excess=50)
+        return [replace(each, measurements=(*each.measurements, aux)) for each in probes]
+
+    contexts = [RIGHT + beside(drawn(30, 0.4)), beside(drawn(30, 1.1, 0.9) + drawn(30, 1.1))]
+    gate = replace(GATE, tolerances=Tolerances(ignored=("aux",)))
+    assert repeats.read(contexts, gate).excused == {((30,), "")}
+
+
+def test_each_attempt_has_contexts_of_its_own():
+    made = RIGHT + drawn(30, 0.4), drawn(30, 1.1, 0.9) + drawn(30, 1.1)
+    attempts = [replace(attempt_of("t", 0, 40), probes=tuple(probes)) for probes in made]
+    plan = plan_of(space_of(n=(0, 40)))
+    plan = replace(plan, lanes=(replace(plan.lanes[0], arithmetic="fp32"),))
+    assert verdicts.judge(attempts, plan).status == "verified"
