@@ -31,7 +31,10 @@ def is_chance(draws: Sequence[Probe], gate: Gate) -> bool:
     """Whether the wrong ones among these draws of one shape are explained by luck."""
     statuses = [gate.probe_status(each) for each in draws]
     wrong = [each for each, status in zip(draws, statuses, strict=True) if status == "inaccurate"]
-    return bool(wrong) and "verified" in statuses and all(map(gate.may_be_chance, wrong))
+    tipped = all(any(each.jumpy for each in probe.measurements) for probe in wrong)
+    missed, drawn = (len({each.case for each in some}) for some in (wrong, draws))
+    often = missed >= DRAWS and missed * (_TIPS_OFTEN if tipped else _OFTEN) > drawn
+    return bool(wrong) and not often and "verified" in statuses and all(map(gate.may_be_chance, wrong))
 
 
 def wants_more(draws: Sequence[Probe], gate: Gate) -> bool:
@@ -103,10 +106,12 @@ def read(contexts: Sequence[Sequence[Probe]], gate: Gate) -> Repeats:
             steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.
         elif is_chance(draws, gate) and not case.startswith(cases.SAMPLE):
             excused.update((point, each.case) for each in wrong)
-            jumps = [each for probe in wrong for each in probe.measurements if each.jumpy and each.excess > 1]
+            jumps = [
+                (p.case, each) for p in wrong for each in p.measurements if each.jumpy and each.excess > 1
+            ]
             marginal += not jumps
             tipped += bool(jumps)
-            unlikely += any((each.noise or 0) < _TIPPING < each.error for each in jumps)
+            unlikely += len({data for data, each in jumps if (each.noise or 0) < _TIPPING < each.error})
         else:
             mixed += 1
     if unlikely >= DRAWS or (

@@ -95,18 +95,20 @@ def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen, noise: float) -> bo
     """Whether the coarse errors follow those of the finer precision, which has `wrong` and `right` calls.
 
     A fault can vanish at some shapes, as one in attention does for a single token. Such a shape speaks
-    against sharing only if the coarse error still stands out there.
+    against sharing only if the coarse error still stands out there. So does one where the fault is too small to show.
     """
-    raised = {
-        call
-        for call, found in coarse.items()
-        if found.noise is not None and found.error > _STANDS_OUT * max(found.noise, noise)
-    }
+
+    def stands_out(error: float, beside: Measurement) -> bool:
+        return beside.noise is not None and error > _STANDS_OUT * max(beside.noise, noise)
+
+    raised = {call for call, found in coarse.items() if stands_out(found.error, found)}
+    both = coarse.keys() & wrong.keys()
+    faint = {call for call in both - raised if not stands_out(wrong[call].error, coarse[call])}
     alike = [
         call
         for call in raised & wrong.keys()
         if wrong[call].error / _ALIKE < coarse[call].error < wrong[call].error * _ALIKE
     ]
-    telling = (coarse.keys() & wrong.keys()) | (raised & right.keys())
-    by_chance = bool(right) and len({point for point, _ in alike}) < 2
+    telling = (both - faint) | (raised & right.keys())
+    by_chance = bool(right or faint) and len({point for point, _ in alike}) < 2
     return 2 * len(alike) > len(telling) and not by_chance

@@ -10,7 +10,7 @@ from functools import cached_property
 from shapesweep.analysis import causes, culprits, repeats
 from shapesweep.analysis.gates import FAILING, PROBE_ORDER, Gate, broken, failure_status, needed, within_noise
 from shapesweep.analysis.shared_faults import SharedFaults
-from shapesweep.shapes.cases import SAMPLE, split
+from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.store.statuses import Cause, Stage, Status
 from shapesweep.store.sweeps import History, Plan
@@ -56,7 +56,9 @@ class Trial:
         for probe, status in self.probes:
             if status != "invalid":
                 worst[probe.point] = min(status, worst.get(probe.point, status), key=_SHAPE_ORDER.index)
-            elif not probe.case.startswith(SAMPLE):  # A sample that is rejected says nothing about its shape.
+            elif not probe.case.startswith(
+                cases.SAMPLE
+            ):  # A sample that is rejected says nothing about its shape.
                 rejected[probe.point] = status
         # A shape is the model's own if any setting of the flags takes it.
         return rejected | worst
@@ -206,7 +208,7 @@ def _unproven(probes: Sequence[Probe], gate: Gate) -> tuple[str, ...]:
     told: dict[str, dict[str, bool]] = defaultdict(dict)
     for probe in probes:
         for each in probe.measurements:
-            own = told["" if probe.case.startswith(SAMPLE) else split(probe.case)[0]]
+            own = told[cases.flags(probe.case)]
             own[each.output] = own.get(each.output) or gate.output_status(each) != "inconclusive"
     idle = [name for flags, own in told.items() if flags and not any(own.values()) for name in own]
     never = [

@@ -57,6 +57,19 @@ class Recipe:
             settings = [first, last, *({**last, name: value} for name in flags for value in flags[name][:-1])]
         return list(dict.fromkeys(",".join(f"{name}={n}" for name, n in each.items()) for each in settings))
 
+    def companions(self, sizes: Mapping[str, int], case: str) -> list[str]:
+        """The cases that must be run beside this one. A lone row that is padded hides whatever is wrong at its end."""
+        if case.startswith(SAMPLE) or cases.is_unpadded(case):
+            return []
+        masks = (
+            tensor.shape(sizes)
+            for tensor in self.signature.inputs
+            if self.roles[tensor.name].kind in ("mask", "padding")
+            and tensor.name not in {*self.values, *self.ranges}
+        )
+        hidden = any(math.prod(shape) > 1 and self._kept(shape).max() < shape[-1] for shape in masks)
+        return [cases.unpadded(case)] * hidden
+
     def within(self, chosen: Mapping[str, Sequence[float]] | None) -> Recipe:
         """With the ranges that a sweep chose for its images."""
         more = {name: (low, high) for name, (low, high) in (chosen or {}).items()}
@@ -102,6 +115,8 @@ class Recipe:
             return rng.uniform(*span, shape)
         if span:
             return rng.integers(math.ceil(span[0]), math.floor(span[1]), shape, endpoint=True)
+        if role.kind in ("mask", "padding") and cases.is_unpadded(case):
+            return np.full(shape, role.kind == "mask")
         return self._integers(role, shape, sizes, rng)
 
     def _integers(
@@ -111,8 +126,7 @@ class Recipe:
             sizes[each] if isinstance(each, str) else each for each in (role.limit, *role.axes)
         )
         if role.kind in ("mask", "padding"):
-            lengths = self._lengths(shape[0] if len(shape) > 1 else 1, shape[-1])
-            kept = np.arange(shape[-1]) < lengths.reshape((-1,) + (1,) * (len(shape) - 1))
+            kept = np.arange(shape[-1]) < self._kept(shape).reshape((-1,) + (1,) * (len(shape) - 1))
             return np.broadcast_to(kept == (role.kind == "mask"), shape).copy()
         if role.kind == "length" and described:
             # Graphs often size a mask by the longest row, so one row is always whole.
@@ -126,6 +140,9 @@ class Recipe:
             # Not held inside their table: a sequence that outruns it fails in production too.
             return np.broadcast_to(positions, shape).copy()
         return rng.integers(0, max(limit or 2, 1), shape)
+
+    def _kept(self, mask: Shape) -> np.ndarray:
+        return self._lengths(mask[0] if len(mask) > 1 else 1, mask[-1])
 
     def _lengths(self, rows: int, size: int, whole: bool = False) -> np.ndarray:
         """Seeded by the sizes alone, so that masks and lengths agree."""

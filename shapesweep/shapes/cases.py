@@ -1,7 +1,7 @@
 """The names of a probe's data. A probe is a point and a case.
 
 A case is a setting of the flags, as `use_cache=1`, or one of the user's samples, as `sample 3`. A suffix such as
-`#2` asks for fresh data with the same flags.
+`#2` asks for fresh data with the same flags, and `unpadded` after the flags for a lone row with nothing masked out.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 
 SAMPLE = "sample "
+UNPADDED = "unpadded"
 REPEATED = 9  # The draw with which a sequence repeats a shape.
 
 
@@ -20,6 +21,19 @@ def split(case: str) -> tuple[str, int]:
     """The case without its suffix, and the number of the draw."""
     found = re.fullmatch(r"(.*)#([0-9]+)", case, re.DOTALL)
     return (found[1], int(found[2])) if found else (case, 0)
+
+
+def unpadded(case: str) -> str:
+    return redrawn(f"{flags(case)},{UNPADDED}".removeprefix(","), split(case)[1])
+
+
+def is_unpadded(case: str) -> bool:
+    return split(case)[0].rpartition(",")[2] == UNPADDED
+
+
+def flags(case: str) -> str:
+    """Its setting of the flags. A sample brings its own."""
+    return "" if case.startswith(SAMPLE) else split(case)[0].removesuffix(UNPADDED).removesuffix(",")
 
 
 def flag_value(case: str, name: str) -> int | None:

@@ -41,7 +41,7 @@ class OrderSearch:
 
     def _find_harmful(self, idle: Context, calls: Calls) -> None:
         """These many contexts share kernels, among themselves only. Profiles that leave the box out share none."""
-        engine, flags = idle.engine, _flags(calls[0])
+        engine, flags = idle.engine, cases.flags(calls[0].case)
         cache = engine.scratch / "kernels"
         cache.mkdir(exist_ok=True)
         if engine.first_load and engine.first_load.exists():
@@ -55,7 +55,7 @@ class OrderSearch:
         shutil.rmtree(cache, ignore_errors=True)
 
     def _find_warm_up(self, context: Context, calls: Calls) -> None:
-        profile, flags = self._profile, _flags(calls[0])
+        profile, flags = self._profile, cases.flags(calls[0].case)
         usual = probes.standard(self._space, profile, seed=0)[:_AFTER_WARM_UP]
         candidates = dict.fromkeys(
             (profile.opt, profile.max, self._space.snap(profile.box.middle, profile.box))
@@ -68,7 +68,3 @@ class OrderSearch:
             if not any(self._gate.probe_status(context.run(call)) in FAILING for call in more):
                 self._warm_up = (*sequence, *more)
                 return
-
-
-def _flags(call: Call) -> str:
-    return "" if call.case.startswith(cases.SAMPLE) else cases.split(call.case)[0]

@@ -120,8 +120,7 @@ def _arranged(calls: Calls, more: list[Calls] | tuple[()], order: Order) -> tupl
     """
     by_flags: dict[str, list[Call]] = {}
     for call in calls:
-        shared = order.lane.stateless or call.case.startswith(cases.SAMPLE)
-        by_flags.setdefault("" if shared else cases.split(call.case)[0], []).append(call)
+        by_flags.setdefault("" if order.lane.stateless else cases.flags(call.case), []).append(call)
     return (*map(tuple, by_flags.values()), *more)
 
 

@@ -32,6 +32,7 @@ T = TypeVar("T")
 
 _AHEAD = 6
 _LEAST_EXTRA = 8
+_LEAST_DRAWS = 8  # Of data, behind a confirmed profile.
 _HOPELESS = 3
 _ENOUGH = 50  # Shapes that a slow engine must be right at before its budget counts as spent,
 _OVERTIME = 4  # for as long as this many budgets.
@@ -107,6 +108,8 @@ class Prober:
             Mix(self._space, box, self._setup.recipe.seed, planned) if order.thorough and not listed else None
         )
         self._crew.work(jobs, partial(self._further, mix) if mix else None)
+        if mix and not self._spoiled and all(self._passed.values()):
+            self._vary_data()
         if self._spoiled:
             if order.on_spoiled:
                 order.on_spoiled(self._spoiled[0].point)
@@ -172,6 +175,16 @@ class Prober:
             self._under_way.discard(call.point)
             mix.charge(stream, time.monotonic() - begun)
 
+    def _vary_data(self) -> None:
+        """A profile of few shapes gets more data instead, as one draw can be lucky. The judge counts near misses."""
+        turns = zip(range(len(self._passed), _LEAST_DRAWS), itertools.cycle(sorted(self._proved)))
+        for (turn, point), flag in itertools.product(turns, self._setup.recipe.cases):
+            first = Call(point, cases.redrawn(flag, cases.REPEATED + repeats.DRAWS * turn))
+            for call in (first, *self._companions(first)):
+                probe = self._own.run(call)
+                if self._is_failing(probe) and not self._gate.may_be_chance(probe):
+                    return self._probe(self._own, call)
+
     def _is_late(self, enough: int = 0) -> bool:
         assert self._deadline is not None
         self._extra += 1
@@ -189,7 +202,9 @@ class Prober:
         )
         flags = [
             flag
-            for flag in dict.fromkeys(cases.split(case)[0] for case in wrong)
+            for flag in dict.fromkeys(
+                cases.flags(case) for case in wrong if not case.startswith(cases.SAMPLE)
+            )
             if flag in self._setup.recipe.cases
         ]
         self._deadline, self._extra = time.monotonic() + self._setup.probing.seconds, 0
@@ -251,6 +266,13 @@ class Prober:
                 self._tell()
         if history and not excused:
             self._examine(context, history)
+        for other in self._companions(call):
+            if other not in self._done and self._passed.get(call.point):
+                self._probe(context, other)
+
+    def _companions(self, call: Call) -> list[Call]:
+        sizes = self._setup.plan.signature.sizes(call.point)
+        return [Call(call.point, case) for case in self._setup.recipe.companions(sizes, call.case)]
 
     def _worth_repeating(self, draws: list[Probe], context: Context) -> bool:
         """Fresh data will not wake outputs that responded to none so far."""
@@ -276,7 +298,7 @@ class Prober:
             return
         context.renew()
         if len(calls) == 1:
-            context.run(Call(others[0], cases.split(last.case)[0] * (not last.case.startswith(cases.SAMPLE))))
+            context.run(Call(others[0], cases.flags(last.case)))
         if self._gate.probe_status(context.run(last)) == "verified":
             self._spoiled = self._spoiled or calls
         else:

@@ -142,8 +142,14 @@ RIGHT = [probe for size in range(20) for probe in drawn(size, 0.2)]
         (drawn(30, 50, 0.3) + drawn(31, 50, 0.3), 0, True),
         (drawn(30, 50, 0.3) + drawn(31, 50, 50) + drawn(32, 50, 50), 0, False),
         ([probe for size in range(30, 40) for probe in drawn(size, 1.2, 0.9)], 0, True),
+        (drawn(30, 0.9, 1.2, 0.9, 1.2, 0.9, 0.9, 0.9, 0.9), 2, False),
+        (drawn(30, 0.9, 1.2, 0.9, 1.2, 0.9, 1.2, 0.9, 0.9), 0, False),
+        (drawn(30, 0.9, 50, 0.9, 50, 0.9, 50, 0.9, 0.9, jumpy=True), 3, False),
     ],
-    ids=["barely", "tipped", "always barely", "always", "once", "by data", "at a threshold", "often barely"],
+    ids=[
+        *("barely", "tipped", "always barely", "always", "once", "by data", "at a threshold", "often barely"),
+        *("twice at one shape", "often at one shape", "often tipped at one shape"),
+    ],
 )
 def test_fresh_data_tells_chance_from_a_fault(probes, excused, erratic):
     found = repeats.read([RIGHT + probes], GATE)

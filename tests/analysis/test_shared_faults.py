@@ -40,6 +40,8 @@ def attempt(name, precision, errors):
         ([1e-6, 1e-6, 1e-6, 3e-3], [3e-3] * 4, "verified"),  # It is as far off where fp32 is right.
         ([3e-3, 0.1, 0.1, 0.1], [3e-3] * 4, "verified"),  # One shape is alike by chance.
         ([1e-3] * 4, [1e-3] * 4, "verified"),  # That much is rounding.
+        ([5e-4, 5e-4, 4e-3, 4e-3], [1e-3, 1e-3, 4e-3, 4e-3], "inaccurate"),  # Too small to show at two.
+        ([5e-4, 5e-4, 5e-4, 4e-3], [1e-3, 1e-3, 1e-3, 4e-3], "verified"),
     ],
 )
 def test_it_counts_against_every_engine_of_the_precision_or_none(fine, coarse, status):

@@ -1,5 +1,7 @@
 """Reading a model without its weights, and making inputs that mean something to it."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +12,7 @@ from shapesweep.gallery.net import Net
 from shapesweep.graphs import inference, skeleton
 from shapesweep.inputs import info
 from shapesweep.inputs.data import Recipe, Sample
+from shapesweep.shapes import cases
 from tests.support import save
 
 SIZES = {"batch": 4, "seq": 20, "h": 64, "w": 48}
@@ -53,6 +56,16 @@ def test_masks_are_padded_and_never_empty():
         mask = made.feeds({"batch": batch, "seq": seq})["attention_mask"]
         assert mask[:, 0].all() and (np.diff(mask) <= 0).all()
         assert mask.all() == (seq == 1)
+
+
+@pytest.mark.parametrize("case", ["", "#3", "cache=1", "cache=1#3"])
+def test_a_lone_row_that_is_padded_is_also_run_whole(case):
+    made, lone = recipe(text), {"batch": 1, "seq": 64}
+    (other,) = made.companions(lone, case)
+    assert (cases.flags(other), cases.split(other)[1]) == cases.split(case)
+    assert made.feeds(lone, other)["attention_mask"].all() and not made.companions(lone, other)
+    assert not made.companions({"batch": 2, "seq": 64}, case) + made.companions({"batch": 1, "seq": 1}, case)
+    assert not replace(made, values={"attention_mask": (1, 0)}).companions(lone, case)
 
 
 def test_lengths_agree_with_their_axis_and_their_mask():

@@ -9,8 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto
 
 from tests.models import faults
 from tests.models.cases import Net
@@ -178,6 +180,48 @@ def test_a_planted_fault_is_caught_and_the_original_is_not(model, name, plant, l
     result = sweep(save(plant(onnx.load(model(name)))), reference_model=model(name), **options)
     assert outcomes(result) == {("inaccurate", "mismatch")}
     assert (result.ok, result.safe.check(high).verdict) == (False, "unsafe")
+
+
+def pooled(clipped=None, masked=True):
+    """A sum over the tokens that the mask keeps. Those from `clipped` on count double."""
+    g = Net()
+    x, mask = g.input("x", [1, "seq", 64]), g.input("attention_mask", [1, "seq"], TensorProto.INT64)
+    kept = g.Cast(mask if masked else g.Max(mask, g.ints(1)), to=g.ft)
+    weights = g.Slice(
+        g.const(np.where(np.arange(40)[None] < (clipped or 40), 1.0, 2.0)), g.ints(0), g.dim(x, 1), g.ints(1)
+    )
+    g.output(g.MatMul(g.Unsqueeze(g.Mul(kept, weights), g.ints(1)), x), 3)
+    return g
+
+
+def test_a_fault_in_the_last_tokens_of_a_lone_row_is_found_where_it_begins():
+    original = save(pooled(), "original.onnx")
+    result = sweep(save(pooled(clipped=30)), reference_model=original, dim=["seq=2..40"], **CPU)
+    safe = [n for n in range(2, 41) if result.safe.check(f"x:1x{n}x64,attention_mask:1x{n}")]
+    assert safe == list(range(2, 31))
+
+
+@pytest.mark.parametrize(("fault", "ok"), [({}, True), ({"clipped": 39}, False), ({"masked": False}, False)])
+def test_a_lone_row_of_fixed_length_is_run_both_padded_and_whole(fault, ok):
+    original = save(pooled(), "original.onnx")
+    assert sweep(save(pooled(**fault)), reference_model=original, dim=["seq=40"], **CPU).ok == ok
+
+
+def scaled_if(level):
+    """One shape, with an output that is half as large again where the first input is above this level."""
+    g = Net()
+    x = g.input("x", [1, 64])
+    hit = g.Cast(g.Greater(g.Slice(x, g.ints(0), g.ints(1), g.ints(1)), g.const(level)), to=g.ft)
+    g.output(g.Mul(x, g.Add(g.const(1.0), g.Mul(hit, g.const(0.5)))), 2)
+    return g
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_lucky_draw_does_not_verify_a_profile_of_one_shape(seed):
+    original = save(scaled_if(99.0), "original.onnx")
+    right = sweep(original, seed=seed, out="right", **CPU)
+    assert right.ok and right.probes.case.nunique(dropna=False) == 8
+    assert not sweep(save(scaled_if(0.0)), reference_model=original, seed=seed, **CPU).ok
 
 
 def scaled_at(heights):

@@ -116,7 +116,7 @@ class Reference:
         results = self._run(sizes, feeds)
         outputs = {name: results[name] for name in self._names if isinstance(results[name], np.ndarray)}
         blind = {name: words for name, array in outputs.items() if (words := self._blindness(name, array))}
-        blind |= dict.fromkeys(self._random_outputs(feeds, outputs, cases.split(case)[0]), RANDOM)
+        blind |= dict.fromkeys(self._random_outputs(feeds, outputs, cases.flags(case)), RANDOM)
         choices = [choice_made(each, {**feeds, **results}) for each in self._model.selections]
         typical = self._typical(sizes, case, outputs, blind)
         unmasked = self._unmasked(feeds, {name: a for name, a in outputs.items() if name not in blind})
