@@ -12,7 +12,7 @@ from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Point
 from shapesweep.store.trials import Probe
 
-DRAWS = 3  # The most data that one shape is tried with.
+DRAWS = 3  # The most data that a failing call is tried with.
 _OFTEN = 4  # A right engine is not near its gate at one shape in this many,
 _TIPS_OFTEN = 2  # nor on the other side of a choice at one in this many.
 _TIPPING = 1e-5  # Noise under this hardly ever tips a choice.
@@ -94,8 +94,12 @@ def read(contexts: Sequence[Sequence[Probe]], gate: Gate) -> Repeats:
         if (probe.point, probe.case) not in near or gate.probe_status(probe) != "verified":
             groups[probe.point, cases.split(probe.case)[0]].append(probe)
     excused: set[tuple[Point, str]] = set()
-    steady = mixed = marginal = tipped = unlikely = 0
+    # A shape counts once for each setting of the flags, as its padded and unpadded cases share their data.
+    places: dict[str, set[tuple[Point, str]]] = defaultdict(set)
+    unlikely: set[tuple[Point, str, int]] = set()
     for (point, case), draws in groups.items():
+        place = point, cases.flags(case) if cases.is_unpadded(case) else case
+        places["all"].add(place)
         wrong = [each for each in draws if gate.probe_status(each) == "inaccurate"]
         if not wrong:
             continue
@@ -103,19 +107,24 @@ def read(contexts: Sequence[Sequence[Probe]], gate: Gate) -> Repeats:
             draws = [each for each in probes if each.point == point]
         right = right_cases(draws, gate)
         if right & {each.case for each in wrong} or not right:
-            steady += 1  # Or it is right and wrong on the same data, so the data is not to blame either.
+            # Or it is right and wrong on the same data, so the data is not to blame either.
+            places["steady"].add(place)
         elif is_chance(draws, gate) and not case.startswith(cases.SAMPLE):
             excused.update((point, each.case) for each in wrong)
-            jumps = [
-                (p.case, each) for p in wrong for each in p.measurements if each.jumpy and each.excess > 1
-            ]
-            marginal += not jumps
-            tipped += bool(jumps)
-            unlikely += len({data for data, each in jumps if (each.noise or 0) < _TIPPING < each.error})
+            jumps = [(p, each) for p in wrong for each in p.measurements if each.jumpy and each.excess > 1]
+            places["tipped" if jumps else "marginal"].add(place)
+            unlikely |= {
+                (*place, cases.split(p.case)[1])
+                for p, each in jumps
+                if (each.noise or 0) < _TIPPING < each.error
+            }
         else:
-            mixed += 1
-    if unlikely >= DRAWS or (
-        marginal + tipped >= DRAWS and marginal * _OFTEN + tipped * _TIPS_OFTEN > len(groups)
+            places["mixed"].add(place)
+    steady, mixed, marginal, tipped = (
+        len(places[each]) for each in ("steady", "mixed", "marginal", "tipped")
+    )
+    if len(unlikely) >= DRAWS or (
+        marginal + tipped >= DRAWS and marginal * _OFTEN + tipped * _TIPS_OFTEN > len(places["all"])
     ):
         return Repeats(erratic=True)
     # At one shape alone, it may be that shape's fault.

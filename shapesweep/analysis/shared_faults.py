@@ -110,5 +110,6 @@ def _mostly_alike(coarse: _Seen, wrong: _Seen, right: _Seen, noise: float) -> bo
         if wrong[call].error / _ALIKE < coarse[call].error < wrong[call].error * _ALIKE
     ]
     telling = (both - faint) | (raised & right.keys())
-    by_chance = bool(right or faint) and len({point for point, _ in alike}) < 2
+    doubtful = bool(right) or 2 * len(alike) <= len(both)
+    by_chance = doubtful and len({point for point, _ in alike}) < 2
     return 2 * len(alike) > len(telling) and not by_chance

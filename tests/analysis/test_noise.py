@@ -11,6 +11,7 @@ from shapesweep.analysis import noise, repeats, verdicts
 from shapesweep.analysis.arithmetic import ARITHMETICS
 from shapesweep.analysis.gates import Gate, borrowed, needed
 from shapesweep.analysis.matching import Expected
+from shapesweep.shapes import cases
 from shapesweep.store.sweeps import Cost, Tolerances
 from shapesweep.store.trials import Measurement, Probe
 from tests.synthetic import attempt_of, plan_of, space_of
@@ -197,3 +198,17 @@ def test_each_attempt_has_contexts_of_its_own():
     plan = plan_of(space_of(n=(0, 40)))
     plan = replace(plan, lanes=(replace(plan.lanes[0], arithmetic="fp32"),))
     assert verdicts.judge(attempts, plan).status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "padded", "whole", "erratic"),
+    [(20, 9, 0, True), (7, 2, 2, False), (7, 3, 3, True)],
+)
+def test_a_shape_counts_once_though_it_is_run_padded_and_whole(shapes, padded, whole, erratic):
+    """That many of the shapes are barely wrong in each way."""
+    probes = []
+    for size in range(shapes):
+        probes += drawn(size, 1.4, 0.2) if size < padded else drawn(size, 0.2)
+        again = drawn(size, 1.4, 0.2) if size < whole else drawn(size, 0.2)
+        probes += [replace(each, case=cases.unpadded(each.case)) for each in again]
+    assert repeats.read([probes], GATE).erratic == erratic

@@ -112,3 +112,14 @@ def test_progress_warns_of_what_the_summary_may_take_back(fine, doubted, order):
         bulletins.settled(judge([each], plan), confirmed=True)
     last = [line for line in lines if line.startswith("fp16")][-1]
     assert last.endswith("may hide the fault that fp32 shows" if doubted else "(confirmed)")
+
+
+def test_one_faint_draw_does_not_clear_a_model_of_one_shape():
+    attempts = [attempt(name, name, [4e-3, 4e-3, 4e-3, 1.9e-3]) for name in NOISE]
+    redrawn = {
+        each.trial: [
+            replace(each, probes=tuple(replace(p, point=(8,), case=f"#{p.point[0]}") for p in each.probes))
+        ]
+        for each in attempts
+    }
+    assert [each.status for each in judge_all(History(both_precisions(), redrawn))] == ["inaccurate"] * 2
