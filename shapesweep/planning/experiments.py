@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from shapesweep.judge.trials import Trial
 from shapesweep.planning.jobs import Job, Purpose, Track
+from shapesweep.shapes.cases import SAMPLE
 from shapesweep.shapes.profiles import Box, Point, Profile, volume
 from shapesweep.store.trials import Call, Calls
 
@@ -56,7 +57,7 @@ def of(trial: Trial, track: Track, builds: bool) -> Iterator[Job]:
         ends = (Call(point, own[0][-1].case) for point in profile.box[::-1] if track.space.accepts(point))
         more = (
             [(*ends, own[0][-1])]
-            if name != "static" and own[0] != sequences[0] and not own[0][-1].case.startswith("sample")
+            if name != "static" and own[0] != sequences[0] and not own[0][-1].case.startswith(SAMPLE)
             else []
         )
         yield replace(same, experiment=name, profile=profile, replays=(*own, *more), reuses=False)

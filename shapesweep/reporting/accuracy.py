@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from shapesweep.analysis.findings import Findings
-from shapesweep.judge.gates import CHAOTIC
+from shapesweep.judge.gates import CHAOTIC, FAINT
 from shapesweep.measure.metrics import RANDOM, needed
 from shapesweep.shapes import text
 from shapesweep.shapes.text import counted, joined, percent
@@ -96,6 +96,9 @@ def _conversions(findings: Findings) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
+_WHY_BLIND = {FAINT: "it barely responds to the data", CHAOTIC: "the least rounding changes it"}
+
+
 def _blindness(findings: Findings) -> list[str]:
     """How many probes proved nothing, for each output."""
     reasons: dict[str, Counter[str]] = defaultdict(Counter)
@@ -113,8 +116,8 @@ def _blindness(findings: Findings) -> list[str]:
                 ", or leave it out with --ignore-output." if unsteady else "."
             )
             lines.append(
-                f"{total - telling} of {counted(total, 'probe')} proved nothing about output '{output}', as the "
-                f"reference is {why} there.{advice * (2 * telling < total)}"
+                f"{total - telling} of {counted(total, 'probe')} proved nothing about output '{output}', as "
+                f"{_WHY_BLIND.get(why, f'it is {why}')} there.{advice if 2 * telling < total else ''}"
             )
     if len(lines) > _OUTPUTS:
         lines[_OUTPUTS - 1 :] = [

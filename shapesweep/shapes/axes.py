@@ -57,10 +57,19 @@ class Tensor:
         if len(shape) != len(self.form):
             what = "holds" if self.values else "has rank"
             return f"input '{self.name}' {what} {len(self.form)} ({self}), but got {len(shape)}"
-        for index, (dim, size) in enumerate(zip(self.form, shape, strict=True)):
-            if isinstance(dim, int) and dim != size:
-                return f"dimension {index} of input '{self.name}' is fixed at {dim} ({self}), but got {size}"
-        return ""
+        if not (wrong := self._contradicted(shape)):
+            return ""
+        if len(shape) > 2:  # Channels first for channels last, or the reverse.
+            batch, second, *middle, last = shape
+            for other in ((batch, *middle, last, second), (batch, last, second, *middle)):
+                if not self._contradicted(other):
+                    meant = "x".join(map(str, other))
+                    return f"input '{self.name}' ({self}) has its axes in another order, as in {meant}"
+        index, dim = wrong[0], self.form[wrong[0]]
+        return f"dimension {index} of input '{self.name}' is fixed at {dim} ({self}), but got {shape[index]}"
+
+    def _contradicted(self, shape: Sequence[int]) -> list[int]:
+        return [n for n, dim in enumerate(self.form) if isinstance(dim, int) and dim != shape[n]]
 
     def __str__(self) -> str:
         return " x ".join(map(str, self.form)) or "scalar"

@@ -126,7 +126,7 @@ class PlanMaker:
             )
         return found
 
-    def _join_names(self, backends: Sequence[lanes.Available]) -> None:
+    def join_names(self, backends: Sequence[lanes.Available]) -> None:
         """Where every builder holds axes equal, no other shape is worth sweeping."""
         asked, signature = self._prepared.request, self._prepared.request.signature
         pairs = [
@@ -207,7 +207,6 @@ class PlanMaker:
 
     def first_build(self, backends: Sequence[lanes.Available]) -> Prebuild | None:
         """Starts on the profile that the graph alone foretells. Until the plan is made, it is a sweep of its own."""
-        self._join_names(backends)
         prepared, options, journal, backend = self._prepared, self._options, self._journal, backends[0]
         obstacle = "--build-only was given" if options.build_only else backend.capabilities.cannot_run
         planned, _ = lanes.plan(backend, options.precision, prepared.model.native, obstacle, [])
@@ -222,7 +221,7 @@ class PlanMaker:
         space = Space(plan.signature, plan.envelope, [rule])
         profile = schedule.first_profiles(options, self.request, space, lane, plan)[0]
         if not (obstacle or options.memory):
-            self._check_room(plan, space.snap(profile.max) or profile.max)
+            self._check_room(space, profile.max)
         if options.memory and sum(plan.tensor_bytes(profile.max)) > options.memory:
             return None
 
@@ -243,10 +242,12 @@ class PlanMaker:
         )
         return self.prebuild
 
-    def _check_room(self, plan: Plan, point: Point) -> None:
-        if (needed := plan.tensor_bytes(point)[0]) > (free := memory.available()):
+    def _check_room(self, space: Space, top: Point) -> None:
+        signature, point = space.signature, space.snap(top) or top
+        sizes = demands.tensor_bytes(self._prepared.reading, signature, ())
+        if (needed := sizes.values(signature.sizes(point))[sizes.sides[0]]) > (free := memory.available()):
             raise UsageError(
-                f"At {text.sizes_text(plan.signature, point)} the inputs alone take {text.size_text(needed)}, and this "
+                f"At {text.sizes_text(signature, point)} the inputs alone take {text.size_text(needed)}, and this "
                 f"machine has {text.size_text(free)} free. Lower --max, or give --memory or --build-only."
             )
 
@@ -262,7 +263,6 @@ class PlanMaker:
         here.progress.say("reading which shapes work")
         with ThreadPoolExecutor(2) as beside, here.host.launcher.stopping_on_error():
             trying = beside.submit(lambda: [self._cannot_run(each) for each in backends])
-            self._join_names(backends)
             model = self.model_rules()
             signature = self.request.signature
             space = Space(
@@ -275,9 +275,7 @@ class PlanMaker:
             )
             obstacles = [unjudged or each for each in trying.result()]
             if not all(obstacles) and not options.memory:
-                self._check_room(
-                    self._plan(space.envelope, (), None), space.snap(space.box.max) or space.box.max
-                )
+                self._check_room(space, space.box.max)
             if self.prebuild and all(obstacles):  # The build is the answer here, so nothing may slow it.
                 while not wait([self.prebuild.result], 0.2).done:
                     pass

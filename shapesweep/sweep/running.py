@@ -59,6 +59,7 @@ def run(
 
 def _sweep(here: resources.Resources, journal: Journal, like: History | None) -> None:
     backends, maker = here.backends(), PlanMaker(here, journal)
+    maker.join_names(backends)
     resumed = journal.latest and journal.latest.digest == here.prepared.digest
     if not (
         resumed or like or here.cluster or here.options.engine or backends[0].capabilities.ignores_profiles

@@ -20,7 +20,10 @@ REPORTED, SMALLER = "input:8x3x704x704", "input:8x3x512x512"
 def test_the_plain_demo_shows_a_builder_failure_beside_profiles_that_build():
     done = cli("demo")
     assert done.returncode == 0
-    assert "builds fail when n varies and the maximum of" in " ".join(done.stdout.split())
+    assert (
+        "builds fail when n varies and the maximum of t is above 1 (or the maximum of p is above 0"
+        in " ".join(done.stdout.split())
+    )
     trials = shapesweep.load("results/demo-merged-decoder").trials
     assert set(trials.status) == {"built", "build_failed"}
     assert set(trials.cause.dropna()) == {"internal_assert"}

@@ -124,13 +124,13 @@ def test_no_model_is_written_where_nothing_helps():
     assert not list(Path(run.folder, "fix").rglob("*.onnx"))
 
 
-def test_a_remedy_must_hold_all_that_the_trial_did(model):
+def test_a_remedy_that_breaks_another_profile_is_refused(model):
     run = sweep(
         model("if_resize"),
-        min="1x3x96x32",
-        opt="1x3x96x32",
-        max=["1x3x98x32", "1x3x104x32"],
-        grid="exact",
+        profile=[
+            {"min": "1x3x96x32", "opt": "1x3x96x32", "max": "1x3x104x32"},
+            {"min": "1x3x128x32", "max": "1x3x128x32"},
+        ],
         **RTX,
     )
     before = run.findings
@@ -144,9 +144,9 @@ def test_a_remedy_must_hold_all_that_the_trial_did(model):
         return Findings(replace(before.history, attempts=attempts))
 
     assert verifying.objection(before, sweep_in_which(lambda id: False), failed) == ""
-    assert (
-        verifying.objection(before, sweep_in_which(lambda id: id != failed.id), failed) == ""
-    )  # The wide one holds both.
+    assert "breaks what worked" in verifying.objection(
+        before, sweep_in_which(lambda id: id != failed.id), failed
+    )
     assert "build_failed" in verifying.objection(before, before, failed)
 
 

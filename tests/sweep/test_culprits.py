@@ -137,7 +137,19 @@ def test_a_wrong_file_of_ours_is_blamed_on_us_and_not_offered():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
-def test_every_conversion_is_checked_without_a_gpu(model, precision):
+def test_every_conversion_is_checked_without_a_gpu(precision):
+    pytest.importorskip("tensorrt_rtx")
+    g, rng = Net(), np.random.default_rng(0)
+    x, large = g.input("x", ["n", 16]), 1000 * rng.normal(size=(16, 16))
+    g.output(g.Sub(g.MatMul(x, g.const(large + rng.normal(size=(16, 16)))), g.MatMul(x, g.const(large))), 2)
+    options = {"backend": "tensorrt-rtx", "build_only": True, "grid": "exact"}
+    assert outcomes(sweep(save(g), max="2x16", precision=precision, **options)) == {
+        ("inaccurate", "precision")
+    }
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8", "fp8"])
+def test_the_reference_can_run_every_conversion(model, precision):
     pytest.importorskip("tensorrt_rtx")
     options = {"backend": "tensorrt-rtx", "build_only": True, "grid": "exact"}
     result = sweep(model("bert"), max="2x16", precision=precision, **options)
