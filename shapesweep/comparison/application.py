@@ -23,7 +23,7 @@ from shapesweep.judge import policy
 from shapesweep.judge.gates import Gate
 from shapesweep.measure import metrics, noise
 from shapesweep.measure.matching import Expected
-from shapesweep.measure.metrics import needed
+from shapesweep.measure.metrics import broken, needed
 from shapesweep.measure.noise import Estimate
 from shapesweep.shapes.cases import SAMPLE
 from shapesweep.store.sweeps import Yardstick
@@ -278,7 +278,7 @@ def _passes(measured: Sequence[Measurement], gate: Gate) -> bool:
 
 def _gap(measured: Sequence[Measurement], gate: Gate) -> float:
     judged = [each for each in measured if gate.limit(each.output) is not None]
-    return max((math.inf if m.nonfinite or m.wrong_shape else needed(m) for m in judged), default=0.0)
+    return max((math.inf if broken(m) else needed(m) for m in judged), default=0.0)
 
 
 def _best(found: Sequence[Suspect]) -> tuple[Suspect, ...]:

@@ -15,7 +15,7 @@ from shapesweep.isolation.host import Host, cores
 from shapesweep.isolation.workers import Failed, Worker
 from shapesweep.judge import causes
 from shapesweep.judge.gates import Gate
-from shapesweep.measure import arithmetic
+from shapesweep.measure import arithmetic, metrics
 from shapesweep.measure.arithmetic import ARITHMETICS
 from shapesweep.options import Options
 from shapesweep.shapes.cases import SAMPLE
@@ -121,7 +121,7 @@ def _run(scene: Scene, check: EngineCheck, worker: Worker[Compiler], yardstick: 
             check, message="the model's outputs at this input cannot tell a right engine from a wrong one"
         )
     judged = [each for each in measured if gate.limit(each.output) is not None]
-    broken = any(each.nonfinite or each.wrong_shape for each in judged)
+    broken = any(map(metrics.broken, judged))
     return replace(
         check,
         status=status,

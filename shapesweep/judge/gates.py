@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from shapesweep.judge import policy
@@ -50,17 +50,21 @@ class Ruling(NamedTuple):
 
 @dataclass(frozen=True)
 class Gate:
-    """The policy for one precision. `costs` are each output's noise at a few shapes, measured before the sweep."""
+    """The policy for one precision. `costs` are each output's noise at a few shapes, measured before the sweep.
+
+    The shapes of the `sized` outputs do not depend on the data, so neither chance nor rounding excuses a wrong one.
+    """
 
     tolerances: Tolerances
     precision: str
     costs: Mapping[str, Cost] = field(default_factory=dict)
+    sized: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, plan: Plan, lane: Lane) -> Gate:
         rounding = plan.rounding(lane)
         costs = {each.output: each for each in rounding.costs} if rounding else {}
-        return cls(plan.tolerances, lane.judged_as, costs)
+        return cls(plan.tolerances, lane.judged_as, costs, plan.sized_outputs)
 
     @property
     def below_fp32(self) -> bool:
@@ -102,6 +106,8 @@ class Gate:
         at_tie = by_noise and found.jump is not None and distance(found) <= policy.NEAR * found.jump
         if found.nonfinite:
             return ruling("inaccurate", "broken", "nonfinite")
+        if found.wrong_shape and found.output in self.sized:
+            return ruling("inaccurate", "broken", "wrong_shape")
         if blind in (CHAOTIC, RANDOM):
             return ruling("inconclusive", "no_power")
         if found.wrong_shape:
@@ -184,7 +190,7 @@ class Gate:
         """Whether it matters if the reference is at a tie. A tolerance may be dropped later, so that is left aside."""
         if not found.jumpy or found.jump is not None or found.nonfinite:
             return False
-        return Gate(Tolerances(), self.precision, self.costs).rule(found).rule in ("beyond", "broken")
+        return replace(self, tolerances=Tolerances()).rule(found).rule in ("beyond", "broken")
 
     def output_status(self, found: Measurement) -> Status:
         return self.rule(found).status

@@ -74,7 +74,7 @@ def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
         if found is None or ruling is None or wrong.nonfinite:
             return found is not None
         if ruling.blind in (CHAOTIC, RANDOM):
-            return False
+            return bool(wrong.wrong_shape) and wrong.output in trial.gate.sized
         limits = (each.gate.limit(wrong.output) or 0 for each in (trial, regression.trial))
         if was.rule in ("broken", "lost_mask") or next(limits) <= next(limits):
             return True

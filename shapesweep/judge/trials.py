@@ -51,9 +51,7 @@ class Trial:
     factors: Mapping[str, bool] = field(default_factory=dict)  # By experiment, whether the failure was gone.
     experiments: Sequence[Attempt] = ()
     memory: int | None = None  # The bytes of its weights, one context, and its inputs and outputs.
-    shared_with: str = (
-        ""  # The trial of a finer precision, if only that shows this one's error to be a fault.
-    )
+    shared_with: str = ""  # The finer precision's trial, if only that shows this error to be a fault.
 
     @property
     def profile(self) -> Profile:

@@ -116,7 +116,8 @@ def paired(got: Arrays, expected: Expected) -> dict[str, tuple[Measurement, np.n
 
 def _with_blindness(measurement: Measurement, blind: str) -> Measurement:
     if blind == RANDOM:
-        return Measurement(measurement.output, nonfinite=measurement.nonfinite, blind=blind)
+        nonfinite, wrong_shape = measurement.nonfinite, measurement.wrong_shape
+        return Measurement(measurement.output, nonfinite=nonfinite, wrong_shape=wrong_shape, blind=blind)
     return replace(measurement, blind=blind)
 
 

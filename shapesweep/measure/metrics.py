@@ -24,7 +24,8 @@ def needed(found: Measurement) -> float:
 
 
 def broken(found: Measurement) -> bool:
-    return bool(found.nonfinite or found.wrong_shape)
+    """Whatever the model. A random output's shape may be random too, which is the gate's to know."""
+    return bool(found.nonfinite or (found.wrong_shape and found.blind != RANDOM))
 
 
 def distance(found: Measurement) -> float:

@@ -221,15 +221,8 @@ class _Lane:
             if sum(self.plan.tensor_bytes(whole.max)) <= limit:
                 self.need([whole], likely=True)
             if self._bytes(whole)[0] > limit:
-                asked = sizing.by_batch(self.space, whole, limit, self._bytes)
-                others = (
-                    sizing.by_size(self.space, whole, limit, self._bytes),
-                    sizing.for_traffic(self.space, whole, self.plan.traffic, limit, self._bytes),
-                )
-                both = {each.box: each for each in (asked, *others) if each}
-                if not both:
+                if (asked := sizing.roomiest(self.space, whole, self.plan, limit, self._bytes)) is None:
                     return
-                asked = both[goals.roomiest(list(both), self.plan)]
                 self.space = self.space.within(asked.box)
         self.asked = asked
         self.need([asked], likely=True)

@@ -6,13 +6,26 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+from shapesweep.analysis import goals
 from shapesweep.shapes.profiles import Profile, volume
 from shapesweep.shapes.rounds import round_sizes
 from shapesweep.shapes.space import Space
+from shapesweep.store.sweeps import Plan
 
 # The bytes that a profile's engine takes, and how many of those are weights.
 Bytes = Callable[[Profile], tuple[float, float]]
 _GUESSES = 4
+
+
+def roomiest(space: Space, asked: Profile, plan: Plan, limit: int, taken: Bytes) -> Profile | None:
+    """Of the ways to make it fit, the one that gives up least."""
+    ways = (
+        by_batch(space, asked, limit, taken),
+        by_size(space, asked, limit, taken),
+        for_traffic(space, asked, plan.traffic, limit, taken),
+    )
+    found = {each.box: each for each in ways if each}
+    return found[goals.roomiest(list(found), plan)] if found else None
 
 
 def by_batch(space: Space, asked: Profile, limit: int, taken: Bytes) -> Profile | None:

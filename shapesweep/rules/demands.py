@@ -48,6 +48,11 @@ class Reading:
         found = (pair for each in self.settings.values() for pair in each.strides)
         return [(size, stride) for size, stride in dict.fromkeys(found) if stride > 1 and sizes.known(size)]
 
+    def is_sized(self, output: str) -> bool:
+        """Whether its shape follows from the axes, whatever the data."""
+        found = (each.outputs.get(output) for each in self.settings.values())
+        return all(each is not None and each.dims is not None and sizes.known(*each.dims) for each in found)
+
     def rows(self, output: str, setting: str) -> Dim | None:
         """The size of an output's first dimension, if it can be told."""
         dims = self.settings[setting].outputs[output].dims

@@ -31,9 +31,7 @@ class Request:
     opts: tuple[Sizes, ...] = ()
     maxes: tuple[Sizes, ...] = ()
     dims: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    whole: bool = (
-        False  # The nth of `mins`, `opts` and `maxes` are one profile, and are not combined with others.
-    )
+    whole: bool = False  # The nth of `mins`, `opts` and `maxes` are one profile, and do not combine.
 
     def low(self, axis: str) -> int | None:
         """The smallest size asked for, if one was."""

@@ -148,23 +148,16 @@ class Plan:
     output_tensors: tuple[Tensor, ...] = ()
     data: Data = Data()
     settings: str = ""  # Covers the build options, the ties and the reference.
-    files: Mapping[str, str] | None = (
-        None  # The SHA-256 of each of the user's files that the verdicts speak of.
-    )
+    files: Mapping[str, str] | None = None  # The SHA-256 of each file that the verdicts speak of.
     method: int = 0
     rows_independent: bool = False  # Each row of the outputs depends on that row of the inputs alone.
-    io_bytes: Demand | None = (
-        None  # Its first side is the size of the inputs, and its second that of the outputs.
-    )
+    io_bytes: Demand | None = None  # Its sides are the bytes of the inputs, and of the outputs.
+    sized_outputs: tuple[str, ...] = ()  # Those whose shapes follow from the axes, whatever the data.
     memory_limit: int | None = None
     assumed: tuple[str, ...] = ()  # The axes whose minimum we chose.
-    barriers: tuple[
-        str, ...
-    ] = ()  # Inner tensors that the model has as outputs, so that nothing fuses across them.
+    barriers: tuple[str, ...] = ()  # Inner tensors that are outputs, so that nothing fuses across them.
     warm_up: Point | None = None  # The first call on every context.
-    moved: float | None = (
-        None  # The model's relative error against --reference-model, with no engine involved.
-    )
+    moved: float | None = None  # The model's own relative error against --reference-model.
     settings_of_profiles: tuple[str, ...] = ()  # The values that each --profile fixes.
     one_sided: tuple[str, ...] = ()  # The comparisons on inputs that never came out both ways.
     sampled: str = ""  # Why the model's rule needed sampling.

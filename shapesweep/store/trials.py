@@ -123,9 +123,7 @@ class Measurement:
     spread: float = 0.0  # The worst relative error of any slice, be it noise or not.
     scale: float = 0.0  # How far the reference's values stand out from each other.
     jumpy: bool = False  # It follows a choice or a threshold, which rounding can tip.
-    jump: float | None = (
-        None  # How far the reference moves if its rounding is coarse enough to tip a near-tie.
-    )
+    jump: float | None = None  # How far the reference moves under rounding that can tip a near-tie.
 
 
 @dataclass(slots=True)

@@ -320,25 +320,8 @@ class PlanMaker:
         return replace(plan, id=ids.of(data, planned, identity, envelope, model.rule, limits))
 
     def _plan(self, envelope: Envelope, planned: Sequence[Lane], rule: Rule | None) -> Plan:
-        prepared, options, signature, untied = (
-            self._prepared,
-            self._options,
-            self.request.signature,
-            Counter[str](),
-        )
-        warm_up = None
-        if options.warm_up:
-            sizes = {
-                axis: size
-                for each in options.warm_up
-                for axis, size in text.sizes_of(each, signature).items()
-            }
-            if not envelope.box.holds(
-                warm_up := signature.point({**signature.sizes(envelope.box.max), **sizes})
-            ):
-                raise UsageError(
-                    f"--warm-up ({text.sizes_text(signature, warm_up)}) is outside the envelope."
-                )
+        prepared, options, signature = self._prepared, self._options, self.request.signature
+        outputs, untied = tuple(each.name for each in prepared.model.outputs), Counter[str]()
         return Plan(
             id="",
             model=str(options.model),
@@ -353,7 +336,7 @@ class PlanMaker:
             tolerances=options.tolerances,
             options=options.repeatable(),
             environment=self._environment,
-            outputs=tuple(each.name for each in prepared.model.outputs),
+            outputs=outputs,
             nodes=prepared.model.nodes,
             notes=tuple(self.notes),
             original=str(options.model.absolute()),
@@ -366,11 +349,22 @@ class PlanMaker:
             method=METHOD,
             settings_of_profiles=prepared.recipe.settings,
             io_bytes=demands.tensor_bytes(prepared.reading, signature, prepared.model.outputs),
+            sized_outputs=tuple(filter(prepared.reading.is_sized, outputs)),
             memory_limit=options.memory,
             assumed=tuple(self.request.assumed),
             barriers=prepared.model.barriers,
-            warm_up=warm_up,
+            warm_up=self._warm_up(envelope.box) if options.warm_up else None,
         )
+
+    def _warm_up(self, box: Box) -> Point:
+        """An axis that the option leaves out is at its maximum."""
+        signature = self.request.signature
+        sizes = signature.sizes(box.max)
+        for each in self._options.warm_up:
+            sizes |= text.sizes_of(each, signature)
+        if not box.holds(point := signature.point(sizes)):
+            raise UsageError(f"--warm-up ({text.sizes_text(signature, point)}) is outside the envelope.")
+        return point
 
     def _lanes(
         self, backends: Sequence[lanes.Available], obstacles: Sequence[str], assessed: Assessment

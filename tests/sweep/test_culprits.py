@@ -73,6 +73,22 @@ def test_an_output_of_random_length_is_inconclusive(model):
     assert outcomes(result) == {("built", "")} and set(result.probes.status) == {"inconclusive"}
 
 
+@pytest.mark.parametrize("kind", ["random", "chaotic"])
+def test_a_wrong_shape_fails_though_the_numbers_prove_nothing(kind):
+    def net(width):
+        g = Net()
+        x = g.dense(g.input("x", ["n", 32]), 32, 32)
+        for _ in range(8):
+            x = g.Add(x, g.RandomNormalLike(x)) if kind == "random" else g.Sin(g.Mul(x, g.const(30.0)))
+        rows = g.Min(g.dim(x, 0), g.ints(width))
+        g.output(g.Slice(x, g.ints(0), rows), 2)
+        return save(g, f"{width}.onnx")
+
+    result = sweep(net(3), reference_model=net(4), max="4x32", precision="fp32", **ONE)
+    assert outcomes(result) == {("inaccurate", "wrong_shape")}
+    assert result.safe.check("4x32").verdict == "unsafe"
+
+
 def test_a_chaotic_output_is_inconclusive_in_every_precision():
     g = Net()
     x = g.dense(g.input("x", ["n", 32]), 32, 32)

@@ -87,7 +87,7 @@ class Assessor:
         found = (
             noise.compare(session.run(run.feeds), run.expected, {}) for run in self._runs(self._questions)
         )
-        return max((1.0 if each.wrong_shape else each.error for own in found for each in own), default=0.0)
+        return max((1.0 if broken(each) else each.error for own in found for each in own), default=0.0)
 
     def plainly_right(self, precision: str, rewritten: Path) -> bool:
         """Whether a rewritten model is within its precision's limit, which takes no noise to tell."""
