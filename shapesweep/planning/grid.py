@@ -82,6 +82,13 @@ def _lists(request: Request) -> dict[int, Sequence[int]]:
 
 def given(request: Request, box: Box, pin_lists: bool) -> list[Profile]:
     """Every combination of the user's minimums, opts and maximums. Opt defaults to the maximum."""
+    if profiles := list(places(request, box, pin_lists)):
+        return profiles
+    raise UsageError("No combination of the given --min, --opt and --max has min <= opt <= max.")
+
+
+def places(request: Request, box: Box, pin_lists: bool) -> dict[Profile, list[int]]:
+    """Each with the numbers of the combinations that give it. Those of whole profiles are their places."""
     axes = request.signature.axes
     lists = _lists(request) if pin_lists else {}
 
@@ -89,19 +96,18 @@ def given(request: Request, box: Box, pin_lists: bool) -> list[Profile]:
         kept = {axis: size for axis, size in sizes.items() if axis not in overridden}
         return box.clamp(tuple(kept.get(axis, size) for axis, size in zip(axes, default, strict=True)))
 
-    profiles = []
+    found: dict[Profile, list[int]] = {}
     ends = [each or ({},) for each in (request.mins, request.opts, request.maxes)]
-    for mins, opts, maxes in zip(*ends, strict=True) if request.whole else itertools.product(*ends):
+    combinations = zip(*ends, strict=True) if request.whole else itertools.product(*ends)
+    for place, (mins, opts, maxes) in enumerate(combinations):
         low, high = filled(mins, box.min, request.dims), filled(maxes, box.max, request.dims)
         for pins in itertools.product(*lists.values()):
             points = [low, filled(opts, high, ()), high]
             for axis, size in zip(lists, pins, strict=True):
                 points = [moved(point, axis, size) for point in points]
             if at_most(points[0], points[1]) and at_most(points[1], points[2]):
-                profiles.append(Profile(*points))
-    if not profiles:
-        raise UsageError("No combination of the given --min, --opt and --max has min <= opt <= max.")
-    return list(dict.fromkeys(profiles))
+                found.setdefault(Profile(*points), []).append(place)
+    return found
 
 
 def _covering(space: Space, whole: Box, opt: Point) -> list[Profile]:

@@ -52,8 +52,9 @@ class Job:
     replays: tuple[Calls, ...] = ()
     harmful: tuple[Box, ...] = ()
     timed: tuple[Point, ...] = ()
-    place: int = 0
-    engine: Path | None = None  # One that is built already, whose profile at `place` is this one.
+    place: int = 0  # Among the profiles that were given whole.
+    engine: Path | None = None  # One that is built already, whose profile at `index` is this one.
+    index: int = 0
     reuses: bool = False
     experiment: str = ""
     specialization: str = ""  # In place of the option's.
@@ -99,6 +100,7 @@ class Track:
     exactly: Mapping[Profile, Calls] = field(default_factory=dict)
     made: Counter[tuple[tuple[str, str], Purpose]] = field(default_factory=Counter)
     lost: Collection[str] = ()
+    places: Mapping[Profile, Sequence[int]] = field(default_factory=dict)
 
     @property
     def lane(self) -> Lane:
@@ -106,8 +108,7 @@ class Track:
 
     def place(self, profile: Profile) -> int | None:
         """Among the profiles that were given whole."""
-        whole = "profile" in self.standing.plan.options and profile in self.given
-        return self.given.index(profile) if whole else None
+        return self.places[profile][0] if profile in self.places else None
 
     def id(self, profile: Profile) -> str:
         return ids.of(self.salt, profile, self.exactly.get(profile), self.place(profile))

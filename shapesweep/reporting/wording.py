@@ -69,11 +69,8 @@ def answer(findings: Findings, target: Target) -> str:
     state = "is verified" if verified else "builds"
     if not findings.plan.signature.axes:
         return f"the model is static, and its one profile {state}."
-    if (
-        given := findings.plan.options.get("profile")
-        if findings.plan.options.get("grid") == "exact"
-        else None
-    ):
+    options = findings.plan.options
+    if options.get("grid") == "exact" and (given := set(map(repr, options.get("profile", ())))):
         state = state if count == 1 else "are verified" if verified else "build"
         return f"{count} of the {counted(len(given), 'profile')} given {state}."
     share, profiles = share_of_envelope(findings, target), counted(count, "profile")

@@ -10,7 +10,7 @@ suffix such as `#2` asks for fresh data of the same kind.
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 SAMPLE = "sample "
 UNPADDED = "unpadded"
@@ -71,6 +71,10 @@ def flags(case: str) -> str:
 
 def of_values(given: Mapping[str, Sequence[float]]) -> str:
     return ",".join(f"{name}={'|'.join(f'{n:.15g}' for n in own)}" for name, own in given.items())
+
+
+def fixed(case: str, names: Iterable[str]) -> dict[str, tuple[float, ...]]:
+    return {name: own for name in names if (own := values(case, name))}
 
 
 def values(case: str, name: str) -> tuple[float, ...]:

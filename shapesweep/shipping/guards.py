@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from shapesweep.reporting.report import formulas
-from shapesweep.shapes import text
+from shapesweep.shapes import cases, text
 from shapesweep.shapes.profiles import Box, at_most
 from shapesweep.shapes.rules import Condition, Demand, Envelope
 from shapesweep.shapes.safe import SafeRanges
@@ -113,7 +113,9 @@ class _Guard:
                 yield _Clause(known, "unknown", [f"it is not known whether {whose} accepts it"])
 
     def _profiles(self) -> list[tuple[Any, ...]]:
-        """For each: where it is, its verdict, reason and opt, the boxes that it vouches for, and the holes in them."""
+        """For each: where it is, its verdict, reason and opt, the boxes that it vouches for, the holes in them, and
+        the values that it was checked with.
+        """
         where = {
             place: (each["path"], index)
             for each in self._engines
@@ -138,15 +140,10 @@ class _Guard:
             )
             words += f"; only with {each.values}" if each.values else ""
             verdict = "safe" if each.verified else "builds"
+            holes = each.unchecked if each.verified else ()
+            values = cases.fixed(each.values, (tensor.name for tensor in self._signature.inputs))
             rows.append(
-                (
-                    *where[place],
-                    verdict,
-                    words,
-                    each.profile.opt,
-                    boxes,
-                    each.unchecked if each.verified else (),
-                )
+                (*where[place], verdict, words, each.profile.opt, boxes, holes, tuple(values.items()))
             )
         return rows
 

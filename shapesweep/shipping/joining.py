@@ -135,7 +135,7 @@ class Joiner:
         jobs = [
             Job(
                 self._id(joint, place), self.lane, self.profiles[place], Purpose.CONFIRMATION, thorough=True,
-                place=index, engine=joint.file,
+                place=self.swept[place].attempt.place, engine=joint.file, index=index,
             ).with_debts(standing)
             for index, place in enumerate(joint.places)
         ]  # fmt: skip

@@ -19,7 +19,7 @@ from shapesweep.inputs import info
 from shapesweep.isolation.environment import environment
 from shapesweep.reporting.coverage import detectable_share
 from shapesweep.reporting.recipes import Build, triton
-from shapesweep.shapes import text
+from shapesweep.shapes import cases, text
 from shapesweep.shapes.axes import Tensor
 from shapesweep.shapes.safe import SafeRanges, Target
 from shapesweep.shipping import guards
@@ -231,7 +231,7 @@ def _answer(findings: Findings, target: Target, engines: Sequence[Joint]) -> Saf
 
 def _row(safe: SafeRanges, joint: Joint, name: str, digest: str) -> dict[str, Any]:
     profiles = []
-    for trial in joint.trials:
+    for place, trial in zip(joint.places, joint.trials, strict=True):
         passed = set(trial.points("verified"))
         drawn = {probe.point for probe in trial.attempt.probes if probe.uniform} & passed
         evidence = {
@@ -249,6 +249,7 @@ def _row(safe: SafeRanges, joint: Joint, name: str, digest: str) -> dict[str, An
             {
                 **text.profile_texts(safe.signature, trial.profile),
                 "shapes": shapes,
+                "values": cases.fixed(safe.targets[0].profiles[place].values, shapes["min"]),
                 "span": text.span_text(safe.signature, *trial.profile.box),
                 **evidence,
                 "worst_error": worst,

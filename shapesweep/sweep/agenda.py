@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -60,6 +61,11 @@ class Setup:
     caches: bool = True
     engine: Path | None = None  # For every job.
     patient: bool = False  # A build that reports progress is not killed.
+    places: Mapping[Profile, Sequence[int]] = field(default_factory=dict)  # Of those that were given whole.
+
+    def indices(self, job: Job) -> Sequence[int]:
+        """Where its profile is in the engine. One that was built elsewhere may hold it several times."""
+        return self.places.get(job.profile, (0,)) if self.engine else (job.index,)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,9 @@ def agenda(setup: Setup, space: Space, job: Job) -> Agenda:
     own = _own_agenda(setup, space, job)
     planned = {call for calls in own.sequences for call in calls if call.point not in own.optional}
     owed = tuple(call for call in job.owed if call not in planned)[: None if job.thorough else _SUSPECTS]
-    return replace(own, sequences=(*own.sequences, *_by_flags(owed, (), job)))
+    lacking = max(len(setup.indices(job)) - len(own.sequences), 0)  # Contexts take the indices in turn.
+    again = itertools.islice(itertools.cycle(own.sequences), lacking)
+    return replace(own, sequences=(*own.sequences, *again, *_by_flags(owed, (), job)))
 
 
 def _own_agenda(setup: Setup, space: Space, job: Job) -> Agenda:

@@ -47,12 +47,11 @@ class BuiltEngine:
     evidence: Evidence
     cached: bool = False  # Its contexts share kernels with other trials.
     shares_first_load: bool = False
-    profile: int = 0  # Which of the file's profiles is under test.
+    profiles: Iterator[int] = field(default_factory=lambda: itertools.repeat(0))  # The next context's index.
     device_bytes: int | None = None
     log: list[Probe] = field(default_factory=list)
-    seconds: dict[str, list[float]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # By the field of Attempt.
+    # By the field of Attempt that gets their median.
+    seconds: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     numbers: itertools.count[int] = field(default_factory=itertools.count)
     lock: threading.RLock = field(default_factory=threading.RLock)  # For `evidence`.
 
@@ -117,8 +116,8 @@ class Context:
                 engine.device_bytes = worker.within(host.timeout).load(
                     engine.file, None if self._cache else engine.first_load
                 )
-                if engine.profile:
-                    worker.within(host.timeout).use(engine.profile, 0)
+                if index := next(engine.profiles):
+                    worker.within(host.timeout).use(index, 0)
             host.peak_device_memory = max(host.peak_device_memory, engine.device_bytes or 0)
             self._loaded, self.loaded_at = True, time.monotonic()
             self.load_seconds = self.loaded_at - begun

@@ -71,6 +71,18 @@ def first_profiles(options: Options, request: Request, space: Space, lane: Lane,
     return given
 
 
+def _places(options: Options, request: Request, plan: Plan) -> Mapping[Profile, list[int]]:
+    found = grid.places(request, plan.envelope.box, options.grid == "exact") if request.whole else {}
+    for first, *others in found.values() if plan.settings_of_profiles else ():
+        for other in others:
+            if plan.settings_of_profiles[other] != plan.settings_of_profiles[first]:
+                raise UsageError(
+                    f"--profile={first} and --profile={other} differ only in their --value, so they are one "
+                    "profile. Give it once, with no --value, and each setting of a flag is probed."
+                )
+    return found
+
+
 class Queue:
     def __init__(
         self,
@@ -82,7 +94,8 @@ class Queue:
     ) -> None:
         self._here, self._journal, self._plan = here, journal, journal.plan
         options, history = here.options, journal.history()
-        self._setup = setup = setup_of(here, journal.plan, history, here.folder)
+        places = _places(options, request, self._plan)
+        self._setup = setup = replace(setup_of(here, journal.plan, history, here.folder), places=places)
         if others := setup.recipe.others.values():
             here.references.feed(setup.recipe)
         self._local = TrialRunner(
@@ -106,11 +119,8 @@ class Queue:
                 _repeated(like, lane, self._plan) if like else {},
             )
             given = list(exactly) if like else first_profiles(options, request, space, lane, self._plan)
-            self._tracks.append(
-                Track(
-                    Standing(self._plan, lane, []), space, given, self._salt(lane, space), exactly, self._made
-                )
-            )
+            standing, salt = Standing(self._plan, lane, []), self._salt(lane, space)
+            self._tracks.append(Track(standing, space, given, salt, exactly, self._made, places=places))
 
     def _salt(self, lane: Lane, space: Space) -> str:
         """All but the profile that could change a trial's outcome."""

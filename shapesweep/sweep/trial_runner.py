@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import socket
 import statistics
@@ -128,7 +129,7 @@ class TrialRunner:
                 job.cached,
             )
             engine.shares_first_load = lane.caches and setup.caches and not job.cached
-            engine.profile = job.place if given else 0
+            engine.profiles = itertools.cycle(setup.indices(job))
             yield engine
 
     def _stages(

@@ -8,6 +8,7 @@ import pytest
 
 import shapesweep
 from benchmarks import bare
+from tests.gpu.test_repair import example_error
 from tests.support import prose
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +39,7 @@ def test_a_harmful_first_shape_is_found_left_out_explained_and_cured(model):
     assert alone.returncode == 1 and "FAILED (compare)" in alone.stdout
     assert fixed.status == "verified" and fixed.warm_up
     assert shapesweep.ship(fixed.run, out="cured", progress=False).ok
+    assert example_error("cured", path, "1x3x8x8", "1x3x64x64", "4x3x128x128") < bare.GATE
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -23,6 +24,22 @@ def on_its_own(explanation):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     print(done.stdout, done.stderr)
     return done
+
+
+SERVE = """
+import sys, example, numpy as np, onnxruntime
+server, reference = example.Server(), onnxruntime.InferenceSession(sys.argv[1])
+for shape in sys.argv[2:]:
+    feeds = {"x": np.random.default_rng(0).random(tuple(map(int, shape.split("x"))), np.float32)}
+    (got,), (want,) = server.infer(feeds).values(), reference.run(None, feeds)
+    print(np.linalg.norm(got - want) / np.linalg.norm(want))
+"""
+
+
+def example_error(folder, model, *shapes):
+    """The worst relative error of the shipped server, over calls at these shapes."""
+    command = [sys.executable, "-c", SERVE, Path(model).absolute(), *shapes]
+    return np.max([float(each) for each in subprocess.check_output(command, cwd=folder).split()])
 
 
 def test_the_pow_is_named_and_fixed(model):
@@ -60,8 +77,7 @@ def test_a_miscompilation_ends_as_an_engine_that_is_right(
     assert list(run.trials.cause) == [cause] and shipped.ok
     assert (manifest["specialization"], manifest["barriers"]) == (strategy, barriers)
     assert max(bare.on_shipped(Path("deploy"), str(path), count=6)) < bare.GATE
-    served = subprocess.check_output([sys.executable, "deploy/example.py"], text=True)
-    assert [line.split()[0] for line in served.splitlines()] == ["y"]
+    assert example_error("deploy", path, least, most) < bare.GATE
 
 
 def test_the_reproducer_of_wrong_rows_fails_on_its_own(model):

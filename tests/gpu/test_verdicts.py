@@ -42,6 +42,7 @@ def test_an_overflow_is_inaccurate_in_fp16_only(model):
         precision="fp16",
         grid="exact",
         range="hidden=-0.1..0.1",
+        out="small",
         plain_conversion=True,
     )
     assert statuses(small, "fp16") == {"verified"}

@@ -40,7 +40,9 @@ def test_a_right_engine_passes_in_each_profile_and_another_model_is_refused(mode
         [[1, 3, 16, 16], [1, 3, 32, 32], [2, 3, 48, 48]],
         [[2, 3, 64, 64], [4, 3, 96, 96], [4, 3, 128, 128]],
     )
-    result = verified(model("first_shape"), engine := by_polygraphy(model("first_shape"), small, large))
+    result = verified(
+        model("first_shape"), engine := by_polygraphy(model("first_shape"), small, small, large)
+    )
     assert result.ok and list(result.trials.status) == ["verified"] * 2
     assert [result.safe.check(shape).verdict for shape in ("1x3x20x40", "3x3x70x99", "1x3x99x99")] == [
         "safe",

@@ -3,10 +3,12 @@
 import runpy
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import shapesweep
 from tests.models.cases import Net
@@ -128,3 +130,53 @@ def test_an_array_for_a_shape_tensor_counts_by_its_values(model):
     for size, usable in ((16, True), (9999, False)):
         shapes = {"masks": np.zeros((2, 4, 16, 16)), "orig_im_size": np.array([size, size])}
         assert bool(guard(shapes)) == result.safe.check(shapes).usable == usable
+
+
+def by_flag(model, *profiles, **options):
+    """Each is a least and a most batch, and a flag."""
+    whole = [
+        {"min": f"x:{low}x1x64x64", "max": f"x:{high}x1x64x64", "value": f"flag={flag}"}
+        for low, high, flag in profiles
+    ]
+    return sweep(model("if_flag_resize"), profile=whole, precision="fp32", probes=3, **options)
+
+
+def test_a_request_goes_only_to_a_profile_that_was_checked_with_its_flag(model):
+    result = by_flag(model, (1, 4, 0), (1, 8, 1), backend="tensorrt-rtx", build_only=True)
+    shapesweep.ship(result, "deploy", accept_built=True, progress=False)
+    check = runpy.run_path("deploy/guard.py")["check"]
+    asked = [(n, flag) for n in range(1, 9) for flag in (0, 1)]
+    expected = [flag if flag or n <= 4 else None for n, flag in asked]
+    assert [
+        check({"x": np.zeros((n, 1, 64, 64)), "flag": np.array(bool(flag))}).profile for n, flag in asked
+    ] == expected
+    assert [check({"x": (n, 1, 64, 64)}, {"flag": [flag]}).profile for n, flag in asked] == expected
+    assert check({"x": (3, 1, 64, 64)})[:1] == ("unknown",) and not check({"x": (3, 1, 64, 64)}).pad_to
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    calls = [f'{{{{"x", {{{n}, 1, 64, 64}}}}}}, {{{{"flag", {{{flag}}}}}}}' for n, flag in asked]
+    lines = "".join(f'std::cout << shapesweep::check({each}).profile << " ";' for each in calls)
+    Path("main.cpp").write_text(
+        f'#include "deploy/guard.hpp"\n#include <iostream>\nint main() {{ {lines} }}\n'
+    )
+    subprocess.run(["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "main.cpp", "-o", "main"], check=True)
+    assert subprocess.check_output(["./main"]).split() == [b"%d" % (-1 if n is None else n) for n in expected]
+
+
+def test_a_profile_is_shipped_with_its_own_flag_when_the_one_before_it_failed(model):
+    def net(name, factor):
+        g = Net()
+        x, flag = g.input("x", ["n", 1, 64, 64]), g.input("flag", [], TensorProto.BOOL)
+        g.output(g.Mul(g.Tanh(x), g.Where(flag, g.const(factor), g.const(1.0))), 4)
+        return save(g, name)
+
+    options = {"backend": "onnxruntime", "reference_model": net("right.onnx", 2.0)}
+    result = by_flag(lambda _: net("wrong.onnx", 3.0), (1, 4, 1), (5, 8, 0), **options)
+    assert sorted(result.trials.status) == ["inaccurate", "verified"]
+    assert shapesweep.ship(result, "deploy", progress=False).ok
+    assert "(8, 1" in subprocess.check_output([sys.executable, "deploy/example.py"], text=True)
+
+
+def test_profiles_that_differ_only_in_a_flag_are_refused(model):
+    with pytest.raises(shapesweep.UsageError, match="--profile=0 and --profile=2 differ only"):
+        by_flag(model, (1, 4, 0), (5, 8, 0), (1, 4, 1), backend="onnxruntime")

@@ -23,12 +23,12 @@ def decide(feeds: Arrays) -> guard.Decision:
     return decision
 
 
-def zeros(shapes: dict[str, list[int]]) -> Arrays:
-    """For a shape tensor, `shapes` holds its values."""
+def zeros(shapes: dict[str, list[int]], values: dict[str, list[float]]) -> Arrays:
+    """But for the `values` that a profile fixes. For a shape tensor, `shapes` holds its values."""
     return {
         each["name"]: np.reshape(shapes[each["name"]], each["shape"]).astype(each["dtype"])
         if each["holds_shape"]
-        else np.zeros(shapes[each["name"]], each["dtype"])
+        else np.resize(values.get(each["name"], 0), shapes[each["name"]]).astype(each["dtype"])
         for each in MANIFEST["inputs"]
     }
 
@@ -46,7 +46,8 @@ class Server:
 
 def main() -> None:
     """Serves zeros, at a shape of the first profile."""
-    feeds = zeros(MANIFEST["engines"][0]["profiles"][0]["shapes"]["opt"])
+    profile = MANIFEST["engines"][0]["profiles"][0]
+    feeds = zeros(profile["shapes"]["opt"], profile["values"])
     for name, array in Server().infer(feeds).items():
         print(name, array.shape, array.dtype)
 

@@ -42,12 +42,12 @@ def decide(feeds: Arrays) -> guard.Decision:
     return decision
 
 
-def zeros(shapes: dict[str, list[int]]) -> Arrays:
-    """For a shape tensor, `shapes` holds its values."""
+def zeros(shapes: dict[str, list[int]], values: dict[str, list[float]]) -> Arrays:
+    """But for the `values` that a profile fixes. For a shape tensor, `shapes` holds its values."""
     return {
         each["name"]: np.reshape(shapes[each["name"]], each["shape"]).astype(each["dtype"])
         if each["holds_shape"]
-        else np.zeros(shapes[each["name"]], each["dtype"])
+        else np.resize(values.get(each["name"], 0), shapes[each["name"]]).astype(each["dtype"])
         for each in MANIFEST["inputs"]
     }
 
@@ -79,7 +79,7 @@ class Server:
                 if first and all(
                     np.array_equal(np.clip(first[n], ends["min"][n], ends["max"][n]), first[n]) for n in first
                 ):
-                    self.run(each["path"], index, zeros(first))
+                    self.run(each["path"], index, zeros(first, each["profiles"][index]["values"]))
 
     def new_context(self, engine: Any) -> Any:
         """On TensorRT-RTX, with a kind of kernels that was checked."""
@@ -138,7 +138,8 @@ class Server:
 
 def main() -> None:
     """Serves zeros, at a shape of the first profile."""
-    feeds = zeros(MANIFEST["engines"][0]["profiles"][0]["shapes"]["opt"])
+    profile = MANIFEST["engines"][0]["profiles"][0]
+    feeds = zeros(profile["shapes"]["opt"], profile["values"])
     try:
         server = Server()
     except RuntimeError as error:
