@@ -192,16 +192,7 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
                 end.id,
             ),
         )
-    if over := min(
-        (t for t in standing.trials if not standing.fits(t)), key=lambda t: t.memory or 0, default=None
-    ):
-        words = (
-            f"it is outside the profile that was chosen to fit in --memory {text.size_text(plan.memory_limit or 0)}, "
-            f"as an engine up to {text.sizes_text(plan.signature, over.profile.max)} takes more"
-        )
-        top = goals.roomiest(boxes, plan).max if boxes else None
-        beyond = subtract(space.box, Box(space.box.min, top)) if top else [space.box]
-        hazards += tuple(Hazard(box, words, trial=over.id) for box in beyond)
+    hazards += _beyond_memory(standing, space.box, boxes)
     if edge := standing.edge:
         name = plan.signature.labels[plan.signature.axes[edge.axis]]
         hazards += (
@@ -227,6 +218,18 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
         _warm_ups(standing.trials),
         lane.unasked,
     )
+
+
+def _beyond_memory(standing: Standing, whole: Box, chosen: Sequence[Box]) -> tuple[Hazard, ...]:
+    plan, over = standing.plan, [each for each in standing.trials if not standing.fits(each)]
+    if not over:
+        return ()
+    limit, largest = text.size_text(plan.memory_limit or 0), max(over, key=lambda each: each.memory or 0)
+    if not chosen:
+        return (Hazard(whole, f"no engine that was built fits in --memory {limit}", trial=largest.id),)
+    top = goals.roomiest(chosen, plan).max
+    words = f"the profile ends at {text.sizes_text(plan.signature, top)}, so as to fit in --memory {limit}"
+    return tuple(Hazard(box, words, trial=largest.id) for box in subtract(whole, Box(whole.min, top)))
 
 
 def _values(trial: Trial, plan: Plan) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from shapesweep.judge import policy
 from shapesweep.judge.trials import Trial
 from shapesweep.shapes.safe import Target
+from shapesweep.shapes.text import ms_text
 from shapesweep.store.trials import Timing
 
 _WIDEST_FIRST = ("fp32", "fp32-strict", "bf16", "fp16", "fp16-weak", "int8", "fp8")
@@ -53,11 +54,11 @@ def choose(offered: Sequence[Target], shapes: Callable[[Target], float]) -> tupl
     place = next(n for n, each in enumerate(times) if not differ(each, fastest))
     rival = min((n for n in range(len(best)) if n != place), key=lambda n: times[n].median)
     if not differ(times[place], times[rival]):
-        return best[place], f"as {best[rival].precision} is no faster"
+        return best[place], f"as {best[rival].precision} is no faster, within the timing's noise"
     return (
         best[place],
-        f"the fastest verified precision: {times[place].median:.3g} ms, "
-        f"against {times[rival].median:.3g} ms in {best[rival].precision}",
+        f"the fastest verified precision: {ms_text(times[place].median)}, "
+        f"against {ms_text(times[rival].median)} in {best[rival].precision}",
     )
 
 

@@ -141,6 +141,16 @@ class Costs:
         build, load, shape, reference = parts
         return cls(build, load, shape, reference, usual(map(probing, attempts)))
 
+    def left(self, waiting: float, running: Sequence[tuple[Job, float]], workers: int) -> float | None:
+        """Until the end, from the seconds of work that is `waiting` and those that each running job has had.
+
+        None if one has taken longer than such jobs did, as its end cannot be told.
+        """
+        own = [self.seconds(job) - had for job, had in running]
+        if any(job.thorough and seconds < 0 for (job, _), seconds in zip(running, own, strict=True)):
+            return None
+        return max([(waiting + sum(max(each, 0) for each in own)) / workers, *own])
+
     def seconds(self, job: Job) -> float:
         calls = len(job.exactly or ()) + sum(map(len, job.replays)) or 3
         probing = self.confirmation if job.thorough else self.load + calls * (self.shape + self.reference)

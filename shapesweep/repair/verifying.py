@@ -121,8 +121,8 @@ def price(after: Findings, trial: Trial) -> str:
     parts = []
     if point := max(new.timings.keys() & trial.timings.keys(), key=volume, default=None):
         now, was = new.timings[point], trial.timings[point]
-        change = f"against {was.median:.3g} ms" if speed.differ(now, was) else "as before"
-        parts.append(f"{now.median:.3g} ms at {text.brief(after.plan.signature, point)}, {change}")
+        change = f"against {text.ms_text(was.median)}" if speed.differ(now, was) else "as before"
+        parts.append(f"{text.ms_text(now.median)} at {text.brief(after.plan.signature, point)}, {change}")
     if new.memory and trial.memory:
         now_size, was_size = map(text.size_text, (new.memory, trial.memory))
         parts.append(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -32,21 +33,15 @@ def span(signature: Signature, box: Box) -> str:
 
 
 def error(share: float) -> str:
-    return (
-        f"{100 * share:.2g}%"
-        if 1e-4 <= share < 0.995
-        else "<0.01%"
-        if share < 1e-4
-        else "100%"
-        if share < 1.005
-        else ">100%"
-    )
+    if share < 1e-4:
+        return "<0.01%"
+    return f"{100 * share:.2g}%" if share < 0.995 else "100%" if share < 1.005 else ">100%"
 
 
 def _figures(each: SafeProfile) -> tuple[str, str, str]:
     return (
         "-" if each.error is None else error(each.error),
-        f"{each.timings[-1][-2]:.3g} ms" if each.timings else "-",
+        text.ms_text(each.timings[-1][-2]) if each.timings else "-",
         text.size_text(each.memory) if each.memory else "-",
     )
 
@@ -132,6 +127,15 @@ def strength(findings: Findings) -> list[str]:
     return [f"{'Each' if own[1:] else 'The'} engine was right at {where}.{more}"]
 
 
+def reason(findings: Findings) -> list[str]:
+    """Why the precision to deploy is not the one with the least latency in the table."""
+    target, why = findings.choice()
+    timed = (each.profiles[0].timings for each in findings.safe.targets if each.profiles)
+    least = min((own[-1][-2] for own in timed if own), default=math.inf)
+    slower = target and any(row[-2] > least for row in target.profiles[0].timings[-1:])
+    return [f"Deploy {target.precision}, {why}."] if target and slower else []
+
+
 def prices(findings: Findings) -> list[str]:
     """What the range costs the precision to deploy. A difference within the timing's noise is none."""
     target, signature = findings.choice()[0], findings.plan.signature
@@ -173,8 +177,10 @@ def memory(findings: Findings) -> Iterator[str]:
     elif limit and not target and (sized := [each for each in findings.trials if each.memory]):
         least = min(sized, key=lambda each: each.memory or 0)
         if (least.memory or 0) > limit:
+            room, taken = text.size_text(limit), text.size_text(least.memory or 0)
+            taken = "a little more" if taken == room else taken
             yield (
-                f"Nothing fits in {text.size_text(limit)}. The least is {text.size_text(least.memory or 0)}, "
+                f"No engine that was built fits in {room}. The least takes {taken}, "
                 f"in {least.attempt.precision} up to {shape(signature, least.profile.max)}."
             )
     elif limit and target and not target.profiles[0].memory:
@@ -220,5 +226,7 @@ def next_step(findings: Findings, folder: Path) -> str:
         flags = " --accept-built" * built
         if built and wider.coverage > target.coverage:
             flags += f" (takes {target.precision}; --precision {wider.precision} covers more)"
+        elif built and sum(bool(each.profiles) for each in findings.safe.targets) > 1:
+            flags += f" (takes {target.precision})"
         steps.insert(0, f"shapesweep ship {run} --out deploy{flags}")
     return "; or ".join(steps) or f"shapesweep show {run} --verbose"

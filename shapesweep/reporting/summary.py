@@ -92,7 +92,7 @@ def render(findings: Findings, folder: Path) -> str:
         _wrapped(each, lines=3)
         for each in (*decision.retrained(findings), *decision.memory(findings), *limits[:2])
     ]
-    needed += map(_wrapped, decision.strength(findings))
+    needed += map(_wrapped, [*decision.reason(findings), *decision.strength(findings)])
     wanted = [*decision.prices(findings), *wording.undone(findings), *wording.cautions(findings), *limits[2:]]
     title = wording.title(findings).replace(findings.plan.model, Path(findings.plan.model).name, 1)
     closing = [

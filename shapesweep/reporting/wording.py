@@ -74,6 +74,8 @@ def answer(findings: Findings, target: Target) -> str:
         state = state if count == 1 else "are verified" if verified else "build"
         return f"{count} of the {counted(len(given), 'profile')} given {state}."
     share, profiles = share_of_envelope(findings, target), counted(count, "profile")
+    if not all(map(findings.standing(target).fits, findings.trials_of(target))):
+        state += " and fits --memory"
     if capped := next((each for each in target.profiles if each.capped and each.verified), None):
         largest = text.sizes_text(findings.plan.signature, max(capped.passed, key=math.prod))
         return f"verified only up to {largest}, in {profiles}. Larger shapes could not be checked."
@@ -270,7 +272,7 @@ def latency(findings: Findings) -> list[str]:
         wide, space = findings.by_id[target.profiles[0].trial], findings.space(target)
         if not (own := ranges.mean_latencies([wide], findings.plan)):
             continue
-        words = f"{label(findings, [target])} takes {own[wide.id]:.3g} ms on average over "
+        words = f"{label(findings, [target])} takes {text.ms_text(own[wide.id])} on average over "
         words += "your traffic" if findings.plan.traffic else "its probes"
         rivals = [
             t

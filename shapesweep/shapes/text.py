@@ -249,3 +249,7 @@ def size_text(count: int) -> str:
     """In the binary units that --memory takes."""
     power = min(max(count.bit_length() - 1, 10) // 10, 3)
     return f"{count / 1024**power:.{int(count < 10 * 1024**power)}f} {' KMG'[power]}iB"
+
+
+def ms_text(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 999 else f"{milliseconds:,.0f} ms"

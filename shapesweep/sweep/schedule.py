@@ -112,6 +112,7 @@ class Queue:
         self._own: dict[Lane, dict[str, Trial]] = {lane: {} for lane in self._plan.lanes}
         self._made: Counter[tuple[tuple[str, str], Purpose]] = Counter()
         self._running: dict[Future[None], Job] = {}
+        self._begun: dict[tuple[str, str], float] = {}
         self._tracks = []
         for lane in self._plan.lanes:
             space, exactly = (
@@ -162,14 +163,12 @@ class Queue:
                     settled_at = settled_at or (time.monotonic() if schedule.settled else None)
                     if self._adopt(schedule):
                         continue
-                    seconds = schedule.seconds + sum(map(costs.seconds, self._running.values())) / 2
-                    bar.show(
-                        done,
-                        done + len(self._running) + schedule.left,
-                        seconds / here.at_once if done else None,
-                    )
+                    had = [(job, time.monotonic() - self._begun[job.key]) for job in self._running.values()]
+                    seconds = costs.left(schedule.seconds, had, here.at_once) if done else None
+                    bar.show(done, done + len(self._running) + schedule.left, seconds)
                     for job in schedule.jobs[: here.at_once - len(self._running)]:
                         self._made[job.key, job.purpose] += 1
+                        self._begun[job.key] = time.monotonic()
                         self._running[threads.submit(self._do, job)] = job
                     if not self._running:
                         break

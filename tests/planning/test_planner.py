@@ -104,3 +104,10 @@ def test_memory_gives_up_batch_first_and_shows_the_other_way_too():
     assert {(4, 704, 704), (8, 416, 416), (8, 448, 448)} <= {job.profile.max for job in done} and len(
         done
     ) <= 7
+
+
+def test_the_time_left_is_no_less_than_a_running_confirmation_needs():
+    costs, (job, *_) = Costs(build=10, confirmation=100), simulate()[0]
+    assert costs.left(32, [(job, 30)], workers=16) == 80
+    assert costs.left(320, [(job, 30)], workers=2) == 200
+    assert costs.left(32, [(job, 200)], workers=16) is None

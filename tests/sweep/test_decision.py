@@ -58,7 +58,8 @@ def test_memory_is_the_builders_figure_and_the_next_batch_does_not_fit(model):
     assert chosen.profile.max[1:] == (512, 512) and chosen.memory <= whole * 0.45 < larger.min()
     assert f"fits up to {batch}x4x512x512, or up to 8x4x" in str(result) and "builder's figure" in str(result)
     said = json.loads(cli("check", result.folder, "--shape", "8x4x512x512", "--json").stdout)["shapes"][0]
-    assert said["verdict"] == "unsafe" and "--memory" in said["reason"]
+    assert said["verdict"] == "unsafe" and f"ends at n={batch} h=512 w=512" in said["reason"]
+    assert "builds and fits --memory" in " ".join(cli("show", result.folder, "--verbose").stdout.split())
 
 
 @pytest.mark.slow
