@@ -137,7 +137,9 @@ class Findings:
         if all(trial.cause == "intermittent" for trial in failing):
             return "now and then, on calls that are right at other times"
         if all(trial.condemns for trial in failing):
-            return "on some data and not on other, whatever the shape" * (failing[0].cause not in _OURS)
+            if failing[0].cause not in _OURS:
+                return "on some data and not on other, whatever the shape"
+            return ""
         if all(trial.shared_with for trial in failing):
             return "as those of a finer precision do"
         if all(trial.flaky for trial in failing):

@@ -92,8 +92,8 @@ def _remedy(name: str, missing: bool, problem: str, cuda: int | None) -> str | N
     if name == "onnxruntime":
         if not cuda or cuda < 12 or not _homes("onnxruntime-gpu"):
             return None
-        return system.pip("install", "onnxruntime-gpu[cuda,cudnn]" + "<1.27" * (cuda == 12))
-    older = "<1.7" * (causes.classify(problem) == "gpu_refused")
+        return system.pip("install", "onnxruntime-gpu[cuda,cudnn]" + ("<1.27" if cuda == 12 else ""))
+    older = "<1.7" if causes.classify(problem) == "gpu_refused" else ""
     if cuda == 12 and (missing or older or _homes("tensorrt-rtx-cu13")):
         # The packages for the two CUDAs share their folders.
         others = [each for each in _RTX_FOR_CUDA_13 if _homes(each)]

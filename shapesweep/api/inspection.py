@@ -25,7 +25,7 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
         spans = zip(text.axis_names(signature), lows, look.largest, strict=True)
         flag = " ".join(f"--dim {shlex.quote(f'{axis}={low}..{high}')}" for axis, low, high in spans)
     labels = [f"{label} is {axis}" for axis, label in signature.labels.items() if label != axis]
-    notes = [f"{text.joined(labels)}. --dim takes either name."] * bool(labels)
+    notes = [f"{text.joined(labels)}. --dim takes either name."] if labels else []
     if needs := [*[t for t in signature.ties if t.axis != t.expression][:_MOST_TIES], *look.rule]:
         notes.append(
             f"The model accepts only shapes where {text.labelled(signature, '; '.join(map(str, needs)))}."
@@ -34,7 +34,8 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
         notes.append(
             f"The reference cannot load the model, so only builds can be swept. It says: {look.obstacle}"
         )
-    notes += ["No shape was found that the model accepts, so give your own."] * (not look.found)
+    if not look.found:
+        notes.append("No shape was found that the model accepts, so give your own.")
     if guessed := [f"'{name}'" for name, role in found.roles.items() if role.kind == "other"]:
         notes.append(f"The graph implies no range for {text.joined(guessed)}. Give --range or --inputs.")
     return {

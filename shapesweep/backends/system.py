@@ -57,7 +57,7 @@ def pip(verb: str, *packages: str) -> str:
     """For this very environment, whether or not it is activated."""
     if importlib.util.find_spec("pip") is None and shutil.which("uv"):
         return _line("uv", "pip", verb, "--python", sys.executable, *packages)
-    return _line(sys.executable, "-m", "pip", verb, *["-y"] * (verb == "uninstall"), *packages)
+    return _line(sys.executable, "-m", "pip", verb, *(["-y"] if verb == "uninstall" else []), *packages)
 
 
 def _in_base_python() -> Path | None:
@@ -85,7 +85,9 @@ def tensorrt_remedy() -> str:
     found = re.search(r"\.so\.((\d+)\.\d+)", str(_library()))
     cuda = driver_cuda()
     old_driver = cuda in (11, 12) and (not found or int(found[2]) >= 10)  # TensorRT 8 has one package.
-    return pip("install", "tensorrt" + f"-cu{cuda}" * old_driver + (f"=={found[1]}.*" if found else ""))
+    return pip(
+        "install", "tensorrt" + (f"-cu{cuda}" if old_driver else "") + (f"=={found[1]}.*" if found else "")
+    )
 
 
 def hidden_tensorrt() -> str:

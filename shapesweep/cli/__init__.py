@@ -90,7 +90,7 @@ def gathered(arguments: list[str]) -> list[str]:
 
 def _refuse_precision_flags(arguments: list[str]) -> None:
     if flags := [word for word in arguments if word in ("--fp16", "--bf16", "--int8", "--fp8")]:
-        weak = " On TensorRT 8 and 10, fp16-weak builds as trtexec --fp16 does." * ("--fp16" in flags)
+        weak = " On TensorRT 8 and 10, fp16-weak builds as trtexec --fp16 does." if "--fp16" in flags else ""
         names = ",".join(flag[2:] for flag in flags)
         raise UsageError(f"In place of trtexec's {' '.join(flags)}, give --precision {names}.{weak}")
 
@@ -108,7 +108,9 @@ def main(arguments: list[str] | None = None) -> None:
     except ShapesweepError as error:
         output.fail(str(error), error.exit_code, as_json)
     except output.Interrupted:
-        saved = " Any results so far are saved, and the same command resumes." * (arguments[:1] == ["run"])
+        saved = (
+            " Any results so far are saved, and the same command resumes." if arguments[:1] == ["run"] else ""
+        )
         output.fail(f"Interrupted.{saved}", 130, as_json)
     except SystemExit as ending:
         # typer has refused the command line, and said so on stderr alone.

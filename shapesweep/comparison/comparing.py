@@ -81,7 +81,7 @@ class Comparison:
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.reason}"]
         lines += [
-            f"  {'or ' * bool(index)}{each.tensor}: {each.description} (reproduced to {each.error:.1e})"
+            f"  {'or ' if index else ''}{each.tensor}: {each.description} (reproduced to {each.error:.1e})"
             for index, each in enumerate(self.suspects)
         ]
         lines += ["", f"Against the reference, judged as {self.gate.precision}:"]

@@ -40,7 +40,7 @@ class Entry:
         warning = (
             f"PLANTED: this fault was put into a copy of the model, and is no compiler's. {self.planted}"
         )
-        return [f"{self.name}: {self.symptom} Source: {self.source}.", *[warning] * planted]
+        return [f"{self.name}: {self.symptom} Source: {self.source}.", *([warning] if planted else [])]
 
     def spec(self, planted: bool = False) -> str:
         """A TOML file for `run --spec`, which expects the models beside it."""

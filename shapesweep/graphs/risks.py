@@ -46,7 +46,9 @@ def _of_constants(node: NodeProto, index: Index) -> str:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         zero = index.value(node.input[2]) if node.input[2:] and node.input[2] else None
         asymmetric = zero is not None and (zero.dtype.name == "uint8" or zero.any())
-        return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8" * bool(asymmetric)
+        if asymmetric:
+            return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8"
+        return ""
     return ""
 
 

@@ -99,7 +99,7 @@ class Recipe:
             return []
         if (pattern := cases.pattern(case)) is not None:
             rows = sizes[self.signature.axes[self.signature.batch or 0]]
-            return [cases.arranged(case, pattern + 1)] * (cases.POOLED_ROWS ** (pattern + 1) < rows)
+            return [cases.arranged(case, pattern + 1)] if cases.POOLED_ROWS ** (pattern + 1) < rows else []
         masks = (
             tensor.shape(sizes)
             for tensor in self.signature.inputs
@@ -107,7 +107,7 @@ class Recipe:
             and tensor.name not in {*self.values, *self.ranges}
         )
         hidden = any(math.prod(shape) > 1 and self._kept(shape).max() < shape[-1] for shape in masks)
-        return [cases.unpadded(case)] * hidden
+        return [cases.unpadded(case)] if hidden else []
 
     def within(self, chosen: Mapping[str, Sequence[float]] | None) -> Recipe:
         """With the ranges that a sweep chose for its images."""

@@ -111,7 +111,7 @@ def _spread(error: np.ndarray, want: np.ndarray, floor: float) -> float:
 def _channel(worst: slices.Excess, shape: tuple[int, ...], batch: int) -> str:
     if worst.axis is None:
         return ""
-    which, plural = listing(worst.indices, 6, "and", " to "), "s" * (len(worst.indices) > 1)
+    which, plural = listing(worst.indices, 6, "and", " to "), "s" if len(worst.indices) > 1 else ""
     if worst.axis == 0 and shape[0] == batch:
         return f"batch row{plural} {which}"
     what = "position" if len(shape) > 3 and worst.axis > 1 and shape[worst.axis] > 4 else "channel"

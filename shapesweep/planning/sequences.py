@@ -45,7 +45,8 @@ def in_orders(
     rng = np.random.default_rng(seed)
     orders.append([points[index] for index in rng.permutation(len(points))[:2]])
     for order, point in zip(itertools.cycle(orders), rest):
-        order += [point] * (point not in order)
+        if point not in order:
+            order.append(point)
     found = []
     for flag in flags:
         *plain, shuffled = (tuple(Call(point, flag) for point in order) for order in orders)

@@ -66,7 +66,7 @@ class Ladder:
     def widenings(self) -> Iterator[Cure]:
         """For a builder that takes fewer shapes than the model."""
         session = self._session
-        for name in [_SEPARATE_AXES] * bool(session.plan.signature.placeholders) + ["squeeze-axes"]:
+        for name in ([_SEPARATE_AXES] if session.plan.signature.placeholders else []) + ["squeeze-axes"]:
             if changes := self._rewrite(model := self._place(name), name, None):
                 failure = session.cutter.objection(model)
                 objection = failure and f"onnx.checker rejects it ({failure})"

@@ -146,7 +146,8 @@ def commands(case: Case) -> dict[str, str]:
             for name, span in case.ranges.items()
             if name in names and case.feeds[name].ndim
         ]
-        trtexec += [f"--shapes={shlex.quote(','.join(shapes))}"] if shapes else []
+        if shapes:
+            trtexec.append(f"--shapes={shlex.quote(','.join(shapes))}")
         if lane.backend.startswith("tensorrt") and names:
             loads = ",".join(f"{name}:input-{index}.bin" for index, name in enumerate(names.values()))
             trtexec += [f"--loadInputs={shlex.quote(loads)}", "--exportOutput=outputs.json"]
@@ -182,7 +183,11 @@ def describe(case: Case, folder: Path, summary: str, said: str, environment: Map
         f"# {lane.backend} {lane.version} fails in {lane.precision}",
         _block(summary),
         "## Shapes",
-        _block("\n".join([*(profile or ["All shapes are static."]), *([f"Run at {shapes}"] * _runs(case))])),
+        _block(
+            "\n".join(
+                [*(profile or ["All shapes are static."]), *([f"Run at {shapes}"] if _runs(case) else [])]
+            )
+        ),
         "## To reproduce",
         "In this folder. The script exits with 1 if the fault shows. `expected.npz` holds the outputs of ONNX "
         "Runtime with its optimisations off, for the model before any change of precision. `noise.npz` holds "

@@ -141,7 +141,9 @@ def run_tensorrt(case: dict[str, Any]) -> dict[str, Arrays]:
         names = [n.upper().replace("_", "").replace(".", "") for n in options["architecture"].split(",")]
         config.num_compute_capabilities = len(names)
         for index, name in enumerate(names):
-            config.set_compute_capability(getattr(trt.ComputeCapability, "SM" * name.isdigit() + name), index)
+            config.set_compute_capability(
+                getattr(trt.ComputeCapability, ("SM" if name.isdigit() else "") + name), index
+            )
     with stage(case, "build"):
         profile = builder.create_optimization_profile()
         for tensor in map(network.get_input, range(network.num_inputs)):

@@ -55,7 +55,7 @@ def screen(session: RepairSession, candidates: Sequence[Candidate], activity: st
     return [
         f"it is {each.status} ({each.message.rstrip('.')})"
         if each.failed
-        else unproven * (session.symptom.output in each.unproven)
+        else (unproven if session.symptom.output in each.unproven else "")
         for each in trials
     ]
 
@@ -114,7 +114,7 @@ def fewest_barriers(session: RepairSession) -> tuple[dict[str, tuple[int, int]],
             session, candidates, f"trying barriers among {text.counted(len(best or every), 'tensor')}"
         )
         best = min(
-            [part for part, words in zip(parts, said, strict=True) if not words] + [best] * bool(best),
+            [part for part, words in zip(parts, said, strict=True) if not words] + ([best] if best else []),
             key=len,
             default=(),
         )

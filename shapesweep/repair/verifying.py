@@ -147,8 +147,8 @@ def objection_to_gain(before: Findings, after: Findings, trial: Trial) -> str:
         return [findings.plan.signature.shapes(tuple(row)) for row in rows]
 
     for target in before.safe.targets:
-        due = [each.profile.box for each in target.profiles] + [trial.profile.box] * (
-            target is old and trial.failed
+        due = [each.profile.box for each in target.profiles] + (
+            [trial.profile.box] if target is old and trial.failed else []
         )
         if not all(usable(after, target, each) for each in drawn(before, target, due)):
             return why or f"its safe profiles in {target.precision} leave out shapes that they must hold"

@@ -42,7 +42,7 @@ def _method(findings: Findings) -> list[str]:
         lines.append("The noise could not be measured at every probe, so some were held to fixed gates.")
     coarse = not any(lane.judged_as.startswith("fp32") for lane in plan.lanes)
     if coarse and "reference_model" in plan.options and any(t.status == "verified" for t in findings.trials):
-        advice = " Add fp32 to --precision to see it." * any(lane.converted for lane in plan.lanes)
+        advice = " Add fp32 to --precision to see it." if any(lane.converted for lane in plan.lanes) else ""
         lines.append(f"Rounding can hide a small difference from the reference model.{advice}")
     return lines
 
@@ -79,7 +79,7 @@ def _costs(findings: Findings) -> list[str]:
 def _conversions(findings: Findings) -> list[str]:
     plan, lines = findings.plan, []
     for kept in {lane.kept_in_fp32: None for lane in plan.lanes if lane.converted and lane.kept_in_fp32}:
-        more = f" and {len(kept) - _LISTED} more, which safe.json lists" * (len(kept) > _LISTED)
+        more = f" and {len(kept) - _LISTED} more, which safe.json lists" if len(kept) > _LISTED else ""
         lines.append(
             f"Our fp16 model keeps {counted(len(kept), 'node')} in fp32, whose values fp16 can barely hold. "
             f"Converted by other means, it may overflow or underflow at {', '.join(kept[:_LISTED])}{more}."
@@ -148,6 +148,6 @@ def _replayed(findings: Findings) -> list[str]:
         each.call for own in findings.standings for each in own.regressions if each.trial in findings.earlier
     }
     words = f"{counted(len(earlier), 'call')} failed in this folder's earlier sweeps or shipments"
-    return [f"{words}, and no engine is safe there until it passes. Another --out starts afresh."] * bool(
-        earlier
-    )
+    if earlier:
+        return [f"{words}, and no engine is safe there until it passes. Another --out starts afresh."]
+    return []

@@ -69,22 +69,24 @@ def cautions(signature: Signature, target: Target) -> list[str]:
 
 
 def branches(findings: Findings) -> list[str]:
-    idle = findings.plan.idle_branches
-    lines = [f"Never seen to run, and so not checked: {_listed(idle)}. --value and --inputs can steer an If."]
-    sides = findings.plan.one_sided
-    lines = lines * bool(idle)
-    return lines + [
-        f"Some paths were not checked: {_listed(sides)}. Steer them with --range or --inputs."
-    ] * bool(sides)
+    lines = []
+    if idle := findings.plan.idle_branches:
+        lines.append(
+            f"Never seen to run, and so not checked: {_listed(idle)}. --value and --inputs can steer an If."
+        )
+    if sides := findings.plan.one_sided:
+        lines.append(f"Some paths were not checked: {_listed(sides)}. Steer them with --range or --inputs.")
+    return lines
 
 
 def _listed(names: Sequence[str]) -> str:
-    return text.joined([*names[:_LISTED], *[f"{len(names) - _LISTED} more"] * (len(names) > _LISTED)])
+    return text.joined(
+        [*names[:_LISTED], *([f"{len(names) - _LISTED} more"] if len(names) > _LISTED else [])]
+    )
 
 
 def absence(safe: SafeRanges) -> str:
     """What an answer speaks of, if that could not be compared with the model."""
-    words = (
-        f"The model could not be compared with the one that was swept. This is about SHA-256 {safe.digest}."
-    )
-    return words * (safe.absent and bool(safe.digest))
+    if safe.absent and safe.digest:
+        return f"The model could not be compared with the one that was swept. This is about SHA-256 {safe.digest}."
+    return ""

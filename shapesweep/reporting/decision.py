@@ -223,7 +223,7 @@ def next_step(findings: Findings, folder: Path) -> str:
     if target and "engine" not in findings.plan.options:
         built = not all(each.verified for each in target.profiles)
         wider = max(findings.safe.targets, key=lambda each: each.coverage)
-        flags = " --accept-built" * built
+        flags = " --accept-built" if built else ""
         if built and wider.coverage > target.coverage:
             flags += f" (takes {target.precision}; --precision {wider.precision} covers more)"
         elif built and sum(bool(each.profiles) for each in findings.safe.targets) > 1:

@@ -95,16 +95,13 @@ def _case(findings: Findings, trial: Trial) -> Element:
     """Named by its profile, since a trial's id changes with the compiler and CI keeps history by name."""
     signature, attempt = findings.plan.signature, trial.attempt
     name = text.span_text(signature, *trial.profile.box, stored=True)
-    name += (
-        f" (opt {text.sizes_text(signature, trial.profile.opt, stored=True)})"
-        if trial.profile.box.varying
-        else ""
-    )
+    if trial.profile.box.varying:
+        name += f" (opt {text.sizes_text(signature, trial.profile.opt, stored=True)})"
     case = Element("testcase", name=name, time=f"{attempt.total_s or attempt.build_s or 0:.3f}")
     if trial.failed:
         shapes = [text.point_text(signature, point) for point in sorted(trial.points(*FAILING))[:_SHAPES]]
         facts = {
-            "Trial": trial.id + " (flaky)" * trial.flaky,
+            "Trial": trial.id + (" (flaky)" if trial.flaky else ""),
             "Stage": trial.stage,
             "Signal": trial.signal,
             "Node": trial.node,

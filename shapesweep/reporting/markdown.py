@@ -60,7 +60,7 @@ def _answer(findings: Findings, targets: Sequence[Target]) -> list[str]:
 
 
 def _failures(findings: Findings) -> list[str]:
-    blocks = ["### Failures"] * bool(findings.groups)
+    blocks = ["### Failures"] if findings.groups else []
     for group in findings.groups[:_GROUPS]:
         trial = group.example
         blocks.append(_plain(wording.failure(findings, group)))

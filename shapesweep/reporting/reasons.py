@@ -104,7 +104,7 @@ def lines(entries: Iterable[dict[str, Any]]) -> Iterator[str]:
             if worst:
                 gate = "" if worst["gate"] is None else f", gate {worst['gate']:.2g}"
                 said = f"'{worst['output']}' has error {worst['error']:.2g}{gate}: {_OUTPUT_RULES[worst['rule']]}"
-            times = f" {call['times']} times" * (call["times"] > 1)
+            times = f" {call['times']} times" if call["times"] > 1 else ""
             yield f"    trial {entry['trial']}, {call['call']}: {call['status']}{times}. {said}"
         if (more := len(entry["calls"]) - _LISTED) > 0:
             yield f"    and {text.counted(more, 'more call')}, which --json lists"

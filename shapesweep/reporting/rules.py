@@ -24,7 +24,8 @@ def sentences(findings: Findings, brief: bool = False) -> list[str]:
         words = _rule(plan.signature, "The model", rule, "accepts every shape in the envelope")
         if not brief:
             lines.append(
-                words + f" That is {percent(share)} of the envelope." * (rule.confirmed and share < 1)
+                words
+                + (f" That is {percent(share)} of the envelope." if rule.confirmed and share < 1 else "")
             )
         elif share < 1:
             lines.append(words)
@@ -32,7 +33,7 @@ def sentences(findings: Findings, brief: bool = False) -> list[str]:
         if false := _falsely_dynamic(space, rule):
             names = joined([plan.signature.labels[axis] for axis in false])
             least = {c.axes for c in rule.stated if isinstance(c, Sum) and c.test == ">="}
-            doubt = ", unless sizes above --max work" * any((axis,) in least for axis in false)
+            doubt = ", unless sizes above --max work" if any((axis,) in least for axis in false) else ""
             lines.append(f"{names} {'is' if len(false) == 1 else 'are'} falsely dynamic{doubt}.")
     for flags, rule in (plan.flag_rules or {}).items():
         lines.append(

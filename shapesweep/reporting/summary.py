@@ -47,7 +47,7 @@ def _strengths(findings: Findings) -> list[str]:
     lines = []
     for targets in (each for each in wording.alike_targets(findings) if each[0].profiles):
         weakest = min((one.profiles[0] for one in targets), key=lambda own: own.drawn)
-        which = ", first profile" * (len(targets[0].profiles) > 1)
+        which = ", first profile" if len(targets[0].profiles) > 1 else ""
         lines += [
             f"{wording.label(findings, targets)}{which}: {words}"
             for words in [coverage.strength(weakest)]
@@ -76,7 +76,7 @@ def _found(findings: Findings) -> list[str]:
         lines.append(_wrapped(f"Found in {wording.failure(findings, group)}", lines=3))
         if not group.example.call_order and group.example.message:
             lines.append(_wrapped(group.example.message, "  ", lines=2))
-    return lines + [f"And {counted(len(groups) - 2, 'more kind')} of failure."] * (len(groups) > 2)
+    return lines + ([f"And {counted(len(groups) - 2, 'more kind')} of failure."] if len(groups) > 2 else [])
 
 
 def render(findings: Findings, folder: Path) -> str:

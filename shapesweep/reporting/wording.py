@@ -51,8 +51,9 @@ def alike_targets(findings: Findings) -> list[list[Target]]:
 
 def label(findings: Findings, targets: Sequence[Target]) -> str:
     every = findings.safe.targets
-    where = [targets[0].backend] * (len({each.backend for each in every}) > 1)
-    where += [targets[0].gpu] * (len({each.gpu for each in every} - {""}) > 1)
+    where = [targets[0].backend] if len({each.backend for each in every}) > 1 else []
+    if len({each.gpu for each in every} - {""}) > 1:
+        where.append(targets[0].gpu)
     return ", ".join(each.precision for each in targets) + "".join(f" on {each}" for each in where if each)
 
 
@@ -86,8 +87,12 @@ def answer(findings: Findings, target: Target) -> str:
         part = f"{percent(target.coverage)} of what works ({percent(share)} of the envelope)"
         return f"{part} {state}, in {profiles}."
     if target.coverage < 1 or _joined(findings, target):
-        part = f" That is {percent(target.coverage)} of the shapes that work." * (share < target.coverage < 1)
-        only = "only " * (share >= 0.01 and target.coverage < 0.5)
+        part = (
+            f" That is {percent(target.coverage)} of the shapes that work."
+            if share < target.coverage < 1
+            else ""
+        )
+        only = "only " if share >= 0.01 and target.coverage < 0.5 else ""
         return f"{only}{percent(share)} of the envelope {state}, in {profiles}.{part}"
     whose = (
         "the model and the builder accept"
@@ -137,7 +142,7 @@ def _traffic(findings: Findings, target: Target) -> list[str]:
         served, padded, refused = map(percent, (found.served, found.padded, found.refused))
         words = f"Of your requests, {served} are served as they are, {padded} once padded, and {refused} are refused."
         if rows := list(found.rejected):
-            listed = "; ".join(rows[:3] + ["and more"] * (len(rows) > 3))
+            listed = "; ".join(rows[:3] + (["and more"] if len(rows) > 3 else []))
             words += f" The model rejects {counted(len(rows), 'row')}: {listed}."
         lines.append(words)
     boxes = [each.profile.box for each in target.profiles]
@@ -299,12 +304,13 @@ def evidence(findings: Findings) -> str:
         ("the model", findings.plan.model_rule),
         *(("the builder", r) for r in findings.plan.builder_rules.values()),
     ):
-        parts += [f"{len(rule.accepted) + len(rule.rejected):,} on {whose}"] if rule else []
+        if rule:
+            parts.append(f"{len(rule.accepted) + len(rule.rejected):,} on {whose}")
     ran = {point for trial in findings.trials for point in trial.points("verified", "inconclusive", *FAILING)}
     parts.append(f"{len(ran):,} on engines")
     counts = ", ".join(f"{count} {status}" for status, count in statuses.most_common())
-    inferred = " Claims about other shapes are inferred." * bool(
-        findings.plan.signature.axes and findings.usable
+    inferred = (
+        " Claims about other shapes are inferred." if findings.plan.signature.axes and findings.usable else ""
     )
     return (
         f"{counted(len(findings.trials), 'trial')}{counts and f' ({counts})'}. Shapes tested: "

@@ -86,9 +86,9 @@ class SafeProfile:
         """Why its verified engine says nothing about a shape that it holds."""
         if self.capped and not any(at_most(point, other) for other in self.passed):
             return "shapes this large could not be checked against the reference"
-        return "an output could not be judged at such shapes" * any(
-            box.holds(point) for box in self.unchecked
-        )
+        if any(box.holds(point) for box in self.unchecked):
+            return "an output could not be judged at such shapes"
+        return ""
 
 
 @dataclass(frozen=True)
@@ -256,9 +256,8 @@ class SafeRanges:
     def _rejection(self, whose: str, broken: Condition | None, sizes: Mapping[str, int]) -> str:
         if isinstance(broken, Demand):
             return f"{whose} rejects it: {broken.complaint(sizes)}"
-        return (
-            f"{whose} rejects it"
-            + f": it takes only shapes where {text.labelled(self.signature, broken)}" * bool(broken)
+        return f"{whose} rejects it" + (
+            f": it takes only shapes where {text.labelled(self.signature, broken)}" if broken else ""
         )
 
     def _untied(self, given: Mapping[str, int], targets: Sequence[Target]) -> Verdict | None:

@@ -85,7 +85,7 @@ def write(
     rows = []
     for index, joint in enumerate(engines):
         name = build.engine_file(index) if joint.standalone else "model.onnx"
-        suffix = f"-{index}" * bool(index)
+        suffix = f"-{index}" if index else ""
         if joint.standalone:
             shutil.move(joint.file, folder / name)
         if (joint.cache / "timings").exists():

@@ -100,16 +100,18 @@ def ship(
         _replace(out, staged)
     shipments.record(run, target, [each.places for each in engines])
     sentences = [f"Shipped {text.counted(len(engines), 'engine')} in {target.precision}{why}, to {out}."]
-    sentences += ["It replaces the shipment that was there."] * replaced
+    if replaced:
+        sentences.append("It replaces the shipment that was there.")
     if target.coverage < 1 and len(target.profiles) == 1:
         sentences.append(
             f"It holds only {text.span_text(findings.plan.signature, *target.profiles[0].profile.box)}."
         )
-    sentences += [f"The profiles are not one engine, as {apart.rstrip('.')}."] * bool(apart)
+    if apart:
+        sentences.append(f"The profiles are not one engine, as {apart.rstrip('.')}.")
     if all(each.status == "verified" for each in engines):
         shapes = sum(len(trial.points("verified")) for each in engines for trial in each.trials)
         switches = sum(each.switches for each in engines)
-        more = f", and at {switches} calls that switched between profiles and contexts" * bool(switches)
+        more = f", and at {switches} calls that switched between profiles and contexts" if switches else ""
         sentences.append(f"What was shipped matched the reference at {text.counted(shapes, 'shape')}{more}.")
         if any(each.contexts == 1 for each in engines):
             sentences.append("A second context did not fit on this GPU, so only one was checked.")
@@ -124,9 +126,8 @@ def ship(
         )
     if any(each.capped or each.unchecked for each in target.profiles):
         sentences.append("Some shapes could not be checked, and the guard calls them unknown.")
-    sentences.append(
-        f"Put guard.py or guard.hpp in front of it{', as example.py does' * (out / 'example.py').exists()}."
-    )
+    example = ", as example.py does" if (out / "example.py").exists() else ""
+    sentences.append(f"Put guard.py or guard.hpp in front of it{example}.")
     return Shipment(
         " ".join(sentences),
         target.precision,

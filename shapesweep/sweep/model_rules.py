@@ -157,7 +157,7 @@ class Discovery:
         self._explain_rejected(rule, left)
         if broken := list(oracle.contradictions.values()):
             self._notes.append(
-                f"The model's {broken[0]}." + f" So do {len(broken) - 1} more." * (len(broken) > 1)
+                f"The model's {broken[0]}." + (f" So do {len(broken) - 1} more." if len(broken) > 1 else "")
             )
         flag_rules = None
         if len(by_flags) > 1 and (oracle.flags_matter or len(set(map(tuple, by_flags.values()))) > 1):
@@ -284,9 +284,8 @@ class Discovery:
                     if exact
                     else "Swept only {}, the least that the model accepts."
                 )
-                self._notes += [words.format(text.labelled(signature, tie))] * (
-                    len(self._notes) < len(_UNEQUAL)
-                )
+                if len(self._notes) < len(_UNEQUAL):
+                    self._notes.append(words.format(text.labelled(signature, tie)))
         return tuple(dict.fromkeys(found))
 
     def _explain_rejected(self, rule: Rule, own: Sequence[Demand]) -> None:
@@ -322,7 +321,7 @@ class Discovery:
                 if signature.axes
                 else "its one shape."
             )
-            self._notes.append(f"The model rejects {what}" + f" It says: {said}" * bool(said))
+            self._notes.append(f"The model rejects {what}" + (f" It says: {said}" if said else ""))
 
 
 def _guessed_ties(request: Request, oracle: Oracle) -> Request:

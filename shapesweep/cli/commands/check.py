@@ -36,9 +36,8 @@ def command(
         output.finish({"shapes": rows, "digest": safe.digest}, all(verdicts))
     lines = []
     for each, row in zip(verdicts, rows, strict=True):
-        lines.append(
-            f"{each.shape}: {each.verdict} ({each.reason}).{f' Pad to {each.nearest}.' * bool(each.nearest)}"
-        )
+        pad = f" Pad to {each.nearest}." if each.nearest else ""
+        lines.append(f"{each.shape}: {each.verdict} ({each.reason}).{pad}")
         lines += reasons.lines(row.get("why", ()))
     if any(each.nearest for each in verdicts):
         output.remark("Padding changes the outputs, unless the model masks what is added.")

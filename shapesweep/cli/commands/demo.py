@@ -36,7 +36,7 @@ def command(
         rows = demo.demos()
         lines = [
             textwrap.fill(
-                row["symptom"] + " [--planted]" * row["plantable"],
+                row["symptom"] + (" [--planted]" if row["plantable"] else ""),
                 110,
                 initial_indent=f"{row['name']:20}",
                 subsequent_indent=" " * 20,

@@ -24,7 +24,7 @@ def command(
     for each in found["backends"]:
         state = "builds and runs" if each["runs"] else "builds only" if each["builds"] else "not available"
         lines.append(f"{each['name']} {each['version'] or ''}".strip() + f": {state}")
-        lines += [f"  {each['problem']}"] * bool(each["problem"]) + _mend(each["remedy"])
+        lines += ([f"  {each['problem']}"] if each["problem"] else []) + _mend(each["remedy"])
     reference = found["reference"]
     lines.append(f"Reference on the CPU: {'works' if reference['cpu'] else 'does not work'}")
     lines.append(f"Reference on CUDA: {'works' if reference['cuda'] else reference['cuda_problem']}")

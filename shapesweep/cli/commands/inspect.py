@@ -24,12 +24,14 @@ def command(model: Annotated[Path, typer.Argument(help="An ONNX file.")], json: 
             )
         for each, *more in (part for own in alike.values() for part in ([own] if own[2:] else zip(own))):
             role = "" if each.get("role", "normal") in ("normal", "other") else f"  ({each['role']})"
-            role += f", and {len(more)} more like it" * bool(more)
+            if more:
+                role += f", and {len(more)} more like it"
             lines.append(
                 f"  {each['name']}  {each['dtype']}  {' x '.join(map(str, each['shape'])) or 'scalar'}{role}"
             )
     lines.append(f"Axes: {', '.join(found['axes']) or 'none, as the model is static'}")
-    lines += ["Risky operators"] * bool(found["risky_operators"])
+    if found["risky_operators"]:
+        lines.append("Risky operators")
     lines += ["  {op} ({count}): {risk}".format(**each) for each in found["risky_operators"]]
     sizes = ", with your own sizes in place of these" if found["axes"] else ""
     output.finish("\n".join([*lines, *found["notes"], f"Start from this{sizes}:", f"  {found['command']}"]))

@@ -32,7 +32,7 @@ def render(form: str, build: Build, whole: bool = False) -> str:
     if form not in known:
         raise unknown("format for --command:" if whole else "format", form, _WHOLE if whole else FORMATS)
     cures = {
-        "onnxruntime": ("specialization", "warm_up", *["optimization_level"] * build.rtx),
+        "onnxruntime": ("specialization", "warm_up", *(["optimization_level"] if build.rtx else [])),
         "torch-tensorrt": ("specialization", "warm_up", "barriers"),
     }
     if lost := [name for name in cures.get(form, ()) if name in build.options]:

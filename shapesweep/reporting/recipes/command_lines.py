@@ -55,7 +55,7 @@ def polygraphy_shapes(ranges: Ranges, quoted: bool = False) -> list[str]:
 
 
 def polygraphy_options(flags: Flags, options: Mapping[str, Any], mainline: bool) -> list[str]:
-    words = flags.words("polygraphy") + ["--tf32"] * (mainline and "TF32" not in flags.off)
+    words = flags.words("polygraphy") + (["--tf32"] if mainline and "TF32" not in flags.off else [])
     if options.get("workspace") is not None:
         words.append(f"--pool-limit workspace:{options['workspace']}")
     if options.get("optimization_level") is not None:
@@ -94,7 +94,9 @@ def trtexec_commands(build: Build) -> str:
         if cache := build.timing_cache(index):
             words.append(f"--timingCacheFile={cache}")
         for number, profile in enumerate(profiles):
-            words += [f"--profile={number}"] * (len(profiles) > 1) + trtexec_shapes(build.ranges(profile))
+            words += ([f"--profile={number}"] if len(profiles) > 1 else []) + trtexec_shapes(
+                build.ranges(profile)
+            )
         lines.append(" ".join([*words, *trtexec_options(build.flags, build.options), *_strategy(build)]))
     return "\n".join(lines)
 
@@ -103,7 +105,7 @@ def polygraphy_commands(build: Build) -> str:
     lines, setting = [], "POLYGRAPHY_USE_TENSORRT_RTX=1"
     rtx = f'set "{setting}" &&' if sys.platform == "win32" else setting
     for index, profiles in enumerate(build.engines):
-        words = [rtx] * build.rtx + ["polygraphy convert", quote(str(build.model))]
+        words = ([rtx] if build.rtx else []) + ["polygraphy convert", quote(str(build.model))]
         words += ["--model-type onnx --convert-to trt -o", build.engine_file(index)]
         if cache := build.timing_cache(index):
             words.append(f"--load-timing-cache {cache}")

@@ -52,9 +52,12 @@ def torch_tensorrt(build: Build) -> str:
                 if tensor.dynamic
                 else [f"shape={span.max}"]
             )
-            words += [f"dtype=torch.{tensor.dtype}"] * (tensor.dtype != "float32")
-            words += ["is_shape_tensor=True"] * bool(tensor.values)
-            words += [f"name={_literal(tensor.name)}"] * tensor.name.isidentifier()
+            if tensor.dtype != "float32":
+                words.append(f"dtype=torch.{tensor.dtype}")
+            if tensor.values:
+                words.append("is_shape_tensor=True")
+            if tensor.name.isidentifier():
+                words.append(f"name={_literal(tensor.name)}")
             calls.append(f"torch_tensorrt.Input({', '.join(words)})")
         lines.append(f"[{', '.join(calls)}]")
     return "\n".join(lines)
@@ -80,10 +83,9 @@ def _configured(build: Build, engine: int) -> list[str]:
         lines.append(f"config.builder_optimization_level = {options['optimization_level']}")
     if names := options.get("architecture") if build.rtx else None:
         lines.append(f"config.num_compute_capabilities = {len(names)}")
-        lines += [
-            f"config.set_compute_capability(trt.ComputeCapability.{'SM' * name.isdigit()}{name.upper()}, {index})"
-            for index, name in enumerate(names)
-        ]
+        for index, name in enumerate(names):
+            member = f"SM{name}" if name.isdigit() else name.upper()
+            lines.append(f"config.set_compute_capability(trt.ComputeCapability.{member}, {index})")
     for ranges in filter(None, map(build.ranges, build.engines[engine])):
         lines.append("profile = builder.create_optimization_profile()")
         for name, span in ranges.items():
@@ -105,7 +107,7 @@ def _configured(build: Build, engine: int) -> list[str]:
 
 def python(build: Build) -> str:
     """For a program that has `trt`, a `builder` and a parsed `network`; and, if there is one engine, its `config`."""
-    lines = [f"# The network must come from: {_network(build)}"] * bool(build.flags.network)
+    lines = [f"# The network must come from: {_network(build)}"] if build.flags.network else []
     if len(build.engines) == 1:
         return "\n".join([*lines, *_configured(build, 0)])
     for index in range(len(build.engines)):
@@ -119,7 +121,7 @@ def python(build: Build) -> str:
 
 def script(build: Build) -> str:
     plugins = build.options.get("plugin", ())
-    lines = ["import ctypes"] * bool(plugins) + ["from pathlib import Path", ""]
+    lines = (["import ctypes"] if plugins else []) + ["from pathlib import Path", ""]
     lines += [
         f"import {'tensorrt_rtx' if build.rtx else 'tensorrt'} as trt",
         "",

@@ -37,7 +37,9 @@ def _declared(side: str, tensor: Tensor, batched: bool) -> str:
     if batched and (tensor.values or tensor.dims[0] not in (-1, 1)):
         raise UsageError(f"Triton cannot batch the {side} '{tensor.name}', whose first axis is no batch.")
     dims = tensor.dims[batched:]
-    more = " is_shape_tensor: true" * bool(tensor.values) + " reshape { shape: [] }" * (not dims)
+    more = (" is_shape_tensor: true" if tensor.values else "") + (
+        " reshape { shape: [] }" if not dims else ""
+    )
     return f"{side} {{ name: {_name(tensor)} {_typed(tensor, dims)}{more} }}"
 
 
@@ -74,11 +76,11 @@ def config(
     own = contents or _foreseen(build, engine)
     inputs = [replace(t, dtype=own.types[t.name], dims=own.inputs[t.name]) for t in signature.inputs]
     lines = [
-        comment(_NO_GUARD, *["Keep these shapes from it:"] * bool(keep_out), *keep_out),
+        comment(_NO_GUARD, *(["Keep these shapes from it:"] if keep_out else []), *keep_out),
         'platform: "tensorrt_plan"',
         f'default_model_filename: "{build.engine_file(engine)}"',
         f"max_batch_size: {max_batch}",
-        *["dynamic_batching { }"] * batched,
+        *(["dynamic_batching { }"] if batched else []),
         *(_declared("input", each, batched) for each in inputs),
         *(_declared("output", Tensor(n, own.types[n], dims), batched) for n, dims in own.outputs.items()),
         f"instance_group {{ kind: KIND_GPU profile: {json.dumps(list(map(str, range(len(profiles)))))} }}",

@@ -24,8 +24,10 @@ def log_excerpt(folder: Path, trial: str) -> str:
             lines = file.read(_LOG_BYTES).decode(errors="replace").strip().splitlines()
     except OSError:
         return ""
-    kept = [line[:_LINE_LENGTH] + " ..." * (len(line) > _LINE_LENGTH) for line in lines[-_LOG_LINES:]]
-    return "\n".join(["..."] * (start > 0 or len(lines) > _LOG_LINES) + kept)
+    kept = [
+        line[:_LINE_LENGTH] + (" ..." if len(line) > _LINE_LENGTH else "") for line in lines[-_LOG_LINES:]
+    ]
+    return "\n".join((["..."] if start > 0 or len(lines) > _LOG_LINES else []) + kept)
 
 
 def left_by(command: str, folder: Path, trials: Container[str]) -> dict[str, dict[str, Any]]:

@@ -59,7 +59,7 @@ def summary(findings: Findings, formats: Sequence[str] = _FORMATS) -> Markup:
         (tag("p", words) for words in costs),
         (tag("p", tag("strong", words), class_="banner") for words in cautions),
         (_answer(findings, targets, formats) for targets in wording.alike_targets(findings)),
-        [tag("ul", faults, limits, class_="findings")] * bool(faults or limits),
+        [tag("ul", faults, limits, class_="findings")] if faults or limits else [],
         (tag("p", words, class_="note") for words in notes),
     )
 
@@ -83,8 +83,8 @@ def _answer(findings: Findings, targets: Sequence[Target], formats: Sequence[str
     return tag(
         "div",
         tag("h4", f"{wording.label(findings, targets)}: {wording.answer(findings, target)}"),
-        [tag("ul", profiles[:_PROFILES])] * bool(profiles),
-        [_folded(counted(len(more), "more profile"), tag("ul", more))] * bool(more),
+        [tag("ul", profiles[:_PROFILES])] if profiles else [],
+        [_folded(counted(len(more), "more profile"), tag("ul", more))] if more else [],
         (tag("p", words) for words in wording.limits(findings, target)),
         tag("div", _flags(findings, targets, formats) if target.profiles else (), class_="flags"),
         class_=f"answer {state if target.profiles else 'wrong'}",
@@ -103,7 +103,9 @@ def _flags(findings: Findings, targets: Sequence[Target], formats: Sequence[str]
                 words = str(problem)
             texts.setdefault(words, []).append(target)
         blocks = (
-            fragment([tag("p", wording.label(findings, own), class_="note")] * (len(texts) > 1), _code(text))
+            fragment(
+                [tag("p", wording.label(findings, own), class_="note")] if len(texts) > 1 else [], _code(text)
+            )
             for text, own in texts.items()
         )
         shown = {"open": ""} if form == formats[0] and len(targets[0].profiles) <= 2 else {}
@@ -120,7 +122,7 @@ def failures(findings: Findings, folder: Path) -> Markup:
     elsewhere = (explained.keys() | fixed.keys()) - {trial.id for group in shown for trial in group.trials}
     parts = [
         *(_group(findings, folder, index, group, explained, fixed) for index, group in enumerate(shown)),
-        *[tag("p", f"And {counted(len(rest), 'more kind')} of failure, in the table.")] * bool(rest),
+        *([tag("p", f"And {counted(len(rest), 'more kind')} of failure, in the table.")] if rest else []),
         *_follow_ups(sorted(elsewhere), explained, fixed),
     ]
     return tag("section", tag("h2", "Failures"), parts, id="failures") if parts else fragment()
@@ -143,7 +145,7 @@ def _group(
                 ("Repeat it", _code(snippets.repeat_command(findings.plan, trial))),
             ]
         ),
-        [_folded(f"The end of logs/{trial.id}.log", tag("pre", log))] * bool(log),
+        [_folded(f"The end of logs/{trial.id}.log", tag("pre", log))] if log else [],
         _follow_ups((each.id for each in group.trials), explained, fixed),
         class_=trial.status,
     )

@@ -81,7 +81,8 @@ class Reference:
                 f"{broken[name]}: the batch is {'folded away' if n == 1 else 'baked in'}"
                 for name, n in wrong[:1]
             ]
-            kept += [broken] * (not wrong)
+            if not wrong:
+                kept.append(broken)
         if not (kept or lost):
             raise refusals[0]
         contradictions = {name: words for each in kept for name, words in each.items()}
