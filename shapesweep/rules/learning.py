@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from shapesweep.planning.scans import alternate, scan_order
 from shapesweep.rules import fitting
-from shapesweep.shapes.profiles import Point, moved
+from shapesweep.shapes.profiles import Point, moved, volume
 from shapesweep.shapes.rules import Condition, Envelope, Listed, Period, Product, Rule, Sum
 from shapesweep.shapes.space import Space, as_points, as_rows, satisfies
 
@@ -51,11 +52,18 @@ class Learner:
         self._rng = np.random.default_rng(0)
         self.answers: dict[Point, bool | None] = {}
 
-    def learn(self, hints: Sequence[Point] = (), screen: bool = False) -> Rule:
-        """`hints` are all tested. With `screen`, there is no more to learn if those and a few others are accepted."""
+    def learn(self, hints: Sequence[Point] = (), screen: bool = False, scan: float = 0) -> Rule:
+        """`hints` are all tested. With `screen`, there is no more to learn if those and a few others are accepted.
+
+        Up to `scan` seconds of the budget then go on the sizes that were never tried, as any may be a lone hole.
+        """
         try:
             self._ask(filter(self._space.accepts, hints))
-            return self._rule(() if screen and self._screen() else self._conditions(hints))
+            conditions = () if screen and self._screen() else self._conditions(hints)
+            until = min(self._clock() + scan, self._deadline) if scan else 0
+            while until and conditions is not None and self._finds_hole(conditions, until):
+                conditions = self._conditions(hints)
+            return self._rule(conditions)
         except _OutOfTime:
             self.answers = self._known
             return self._rule(None)
@@ -85,6 +93,22 @@ class Learner:
                 if not self._ask(filter(self._space.accepts, untried)):
                     return None
         return None
+
+    def _finds_hole(self, conditions: Sequence[Condition], until: float) -> bool:
+        """The smallest shapes first."""
+        guess, good = self._space.narrowed(self._rule(tuple(conditions))), self._rows(True)
+        anchor = min(as_points(good), key=volume)
+        untried = (
+            np.setdiff1d(guess.values(axis), good[:, axis])[:_MOST_SCANNED] for axis in range(guess.width)
+        )
+        points = (moved(anchor, axis, size) for axis, sizes in enumerate(untried) for size in sizes.tolist())
+        timely = itertools.takewhile(
+            lambda _: self._clock() < until, sorted(filter(guess.accepts, points), key=volume)
+        )
+        before = len(self._rows(False))
+        with suppress(_OutOfTime):
+            self._ask(timely, expected=guess.accepts)
+        return len(self._rows(False)) > before
 
     def _screen(self) -> bool:
         """Shapes that vary on all axes at once. Their run of neighbours meets any period up to its length."""

@@ -23,6 +23,7 @@ from shapesweep.sweep.preparation import PreparedModel
 from shapesweep.sweep.references import References
 
 _KEEPS_BATCH = "{} rows to be the batch of {}"
+_SCAN_SECONDS = 10
 _UNEQUAL = (67, 71, 73, 79, 83, 89)  # None is the sum of two others.
 
 
@@ -226,7 +227,7 @@ class Discovery:
             self._sampled = self._sampled or "the reference rejects a shape that the graph seems to allow"
         if self._sampled and space.count():
             learner = Learner(space, lambda points: self._oracle(points, flags), self._budget, known)
-            more = learner.learn(graph_rules.audit(whole, rule), screen=True)
+            more = learner.learn(graph_rules.audit(whole, rule), screen=True, scan=_SCAN_SECONDS)
             known |= answers(more)
             rule = replace(
                 rule,

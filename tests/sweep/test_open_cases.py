@@ -2,6 +2,7 @@
 
 import shlex
 
+import onnx
 import pytest
 
 import shapesweep
@@ -172,3 +173,14 @@ def test_a_table_is_seen_behind_a_slice():
     g.output(g.Add(g.Reshape(x, g.ints(1, -1, 4)), g.Gather(g.weight(2000, 4), places)), 3)
     result = sweep(save(g), max="1x60x60x4", backend="onnxruntime", build_only=True, max_builds=1)
     assert verdicts(result, "1x60x60x4") == ["unsafe"]
+
+
+@pytest.mark.parametrize("hole", [157, 301, 444])
+def test_a_lone_hole_is_found_where_the_graph_cannot_be_read(hole):
+    g = Net()
+    x = g.input("x", ["n", "t"])
+    length = g.size(g.NonZero(g.Exp(g.ReduceMean(x, axes=[0]))), 1)
+    more = g.Mul(g.Cast(g.Equal(length, g.int0(hole)), to=onnx.TensorProto.INT64), g.ints(0, 1))
+    g.output(g.Tanh(g.Reshape(x, g.Add(g.Shape(x), more))), 2)
+    result = sweep(save(g), max="2x500", build_only=True, **CPU)
+    assert verdicts(result, *(f"2x{hole + n}" for n in (-1, 0, 1))) == ["builds", "unsafe", "builds"]
