@@ -156,6 +156,7 @@ def safe_ranges(plan: Plan, lanes: Sequence[Standing]) -> SafeRanges:
         build,
         plan.output_tensors,
         plan.files,
+        fixed_flags=plan.fixed_flags,
     )
 
 
@@ -206,7 +207,10 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
         lane.backend,
         lane.precision,
         lane.gpu,
-        tuple(replace(safe_profile(trial, space), values=_values(trial, plan)) for trial in chosen),
+        tuple(
+            replace(safe_profile(trial, space), values=plan.values_of(trial.attempt.place))
+            for trial in chosen
+        ),
         coverage,
         builder_rule,
         hazards,
@@ -230,10 +234,6 @@ def _beyond_memory(standing: Standing, whole: Box, chosen: Sequence[Box]) -> tup
     top = goals.roomiest(chosen, plan).max
     words = f"the profile ends at {text.sizes_text(plan.signature, top)}, so as to fit in --memory {limit}"
     return tuple(Hazard(box, words, trial=largest.id) for box in subtract(whole, Box(whole.min, top)))
-
-
-def _values(trial: Trial, plan: Plan) -> str:
-    return "".join(plan.settings_of_profiles[trial.attempt.place :][:1])
 
 
 def safe_profile(trial: Trial, space: Space) -> SafeProfile:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
-from shapesweep.api.sweeps import Sweep, load
+from shapesweep.api.sweeps import Sweep, findings_behind, load
 from shapesweep.comparison.comparing import compare as compare
 from shapesweep.options import read
 from shapesweep.options.read import PathLike
 from shapesweep.repair import explaining, fixing
 from shapesweep.reporting.progress import Progress
+from shapesweep.shapes.safe import SafeRanges
 from shapesweep.shipping import ship as shipping
 from shapesweep.shipping import verifying
 from shapesweep.sweep import running
@@ -18,7 +20,12 @@ BUILDS = 100
 
 
 def _opened(run: Sweep | PathLike) -> Sweep:
-    return run if isinstance(run, Sweep) else load(run)
+    """A folder is judged as `check` judges it: by the gates of its `safe.json`, which `show` may have changed."""
+    if isinstance(run, Sweep):
+        return run
+    folder = Path(run)
+    findings = findings_behind(folder, SafeRanges.load(folder)) if (folder / "safe.json").exists() else None
+    return Sweep(folder, findings) if findings else load(folder)
 
 
 def explain(

@@ -177,5 +177,6 @@ def findings_behind(path: Path, safe: SafeRanges) -> Findings | None:
     if not (folder / journal.NAME).exists():
         return None
     history = journal.history(folder)
-    history.plan = replace(history.plan, tolerances=codec.decode(Tolerances, safe.tolerances or {}))
+    if safe.tolerances:
+        history.plan = replace(history.plan, tolerances=codec.decode(Tolerances, safe.tolerances))
     return Findings(history)

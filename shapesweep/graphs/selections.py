@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, TensorProto
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from shapesweep.graphs.walking import Index, attribute, reads
 
@@ -58,11 +58,21 @@ def find(graph: GraphProto, index: Index) -> tuple[Selection, ...]:
         if indices or followers:
             found.append(_selection(node, indices, followers))
     floats = _from_floats(graph, index)
-    rounders = {n.output[0] for n in graph.node if n.op_type in _ROUNDERS and not floats.isdisjoint(n.input)}
+    exact = {value.name for value in graph.input} | {each.chosen for each in found}
+    rounders = {
+        node.output[0]
+        for node in graph.node
+        if not floats.isdisjoint(node.input)
+        and (node.op_type in _ROUNDERS or (_truncates(node) and _source(node.input[0], index) not in exact))
+    }
     rounded = _downstream(graph, rounders)
     if followers := tuple(name for name in outputs if name in rounded):
         found.append(Selection("threshold", followers=followers))
     return tuple(found)
+
+
+def _truncates(node: NodeProto) -> bool:
+    return node.op_type == "Cast" and helper.tensor_dtype_to_np_dtype(attribute(node, "to", 1)).kind in "biu"
 
 
 def _from_floats(graph: GraphProto, index: Index) -> set[str]:

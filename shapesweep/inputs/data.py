@@ -75,6 +75,18 @@ class Recipe:
             dict.fromkeys(case for place in range(len(self.settings) or 1) for case in self.cases_of(place))
         )
 
+    @property
+    def fixed_flags(self) -> str:
+        """The flags that have one value in every probe."""
+        return cases.of_values(
+            {
+                name: own
+                for name, own in self.values.items()
+                if self.roles[name].kind == "flag"
+                and not any(cases.values(each, name) for each in self.settings)
+            }
+        )
+
     def cases_of(self, place: int) -> list[str]:
         """Those of the --profile at this place."""
         own = self.settings[place] if place < len(self.settings) else ""
@@ -93,21 +105,25 @@ class Recipe:
     def companions(self, sizes: Mapping[str, int], case: str) -> list[str]:
         """The cases that must be run beside this one.
 
-        Patterns follow one another until any two rows have differed. A lone padded row hides what is wrong at its end.
+        Patterns follow one another until any two rows have differed. A lone padded row hides what is wrong at its end,
+        and a whole one hides an engine that takes no notice of the lengths.
         """
-        if case.startswith(SAMPLE) or cases.is_unpadded(case) or cases.source(case)[1]:
+        if case.startswith(SAMPLE) or cases.padding(case) or cases.source(case)[1]:
             return []
+        found = []
         if (pattern := cases.pattern(case)) is not None:
             rows = sizes[self.signature.axes[self.signature.batch or 0]]
-            return [cases.arranged(case, pattern + 1)] if cases.POOLED_ROWS ** (pattern + 1) < rows else []
-        masks = (
-            tensor.shape(sizes)
-            for tensor in self.signature.inputs
-            if self.roles[tensor.name].kind in ("mask", "padding")
-            and tensor.name not in {*self.values, *self.ranges}
-        )
-        hidden = any(math.prod(shape) > 1 and self._kept(shape).max() < shape[-1] for shape in masks)
-        return [cases.unpadded(case)] if hidden else []
+            found += [cases.arranged(case, pattern + 1)] if cases.POOLED_ROWS ** (pattern + 1) < rows else []
+        for tensor in (
+            each for each in self.signature.inputs if each.name not in {*self.values, *self.ranges}
+        ):
+            role, shape = self.roles[tensor.name], tensor.shape(sizes)
+            if role.kind == "length" and role.axes:
+                found.append(cases.with_padding(case, cases.PADDED))
+            elif role.kind in ("mask", "padding") and math.prod(shape) > 1:
+                hidden = self._kept(shape, case).max() < shape[-1]
+                found += [cases.with_padding(case, cases.UNPADDED)] if hidden else []
+        return list(dict.fromkeys(found))
 
     def within(self, chosen: Mapping[str, Sequence[float]] | None) -> Recipe:
         """With the ranges that a sweep chose for its images."""
@@ -144,7 +160,7 @@ class Recipe:
             elif own and tensor.name in own.files:
                 array = np.load(own.files[tensor.name], allow_pickle=False)
             else:
-                array = self._make(tensor, sizes, case, rng, quick)
+                array = self._make(tensor, sizes, cases.redrawn(case, draw), rng, quick)
             feeds[tensor.name] = np.asarray(array).astype(tensor.dtype, copy=False)
         return feeds
 
@@ -174,22 +190,21 @@ class Recipe:
             return rng.uniform(*span, shape)
         if span:
             return rng.integers(math.ceil(span[0]), math.floor(span[1]), shape, endpoint=True)
-        if role.kind in ("mask", "padding") and cases.is_unpadded(case):
+        if role.kind in ("mask", "padding") and cases.padding(case) == cases.UNPADDED:
             return np.full(shape, role.kind == "mask")
-        return _marked(self._integers(role, shape, sizes, rng), role, rng)
+        return _marked(self._integers(role, shape, sizes, case, rng), role, rng)
 
     def _integers(
-        self, role: Role, shape: Shape, sizes: Mapping[str, int], rng: np.random.Generator
+        self, role: Role, shape: Shape, sizes: Mapping[str, int], case: str, rng: np.random.Generator
     ) -> np.ndarray:
         limit, *described = (
             sizes[each] if isinstance(each, str) else each for each in (role.limit, *role.axes)
         )
         if role.kind in ("mask", "padding"):
-            kept = np.arange(shape[-1]) < self._kept(shape).reshape((-1,) + (1,) * (len(shape) - 1))
+            kept = np.arange(shape[-1]) < self._kept(shape, case).reshape((-1,) + (1,) * (len(shape) - 1))
             return np.broadcast_to(kept == (role.kind == "mask"), shape).copy()
         if role.kind == "length" and described:
-            # Graphs often size a mask by the longest row, so one row is always whole.
-            lengths = self._lengths(math.prod(shape), described[0] or 0, whole=True)
+            lengths = self._lengths(math.prod(shape), described[0] or 0, case)
             return np.minimum(lengths, limit - 1 if limit else lengths).reshape(shape)
         if role.kind == "size":
             return np.broadcast_to(np.array(described), shape).copy()
@@ -203,20 +218,21 @@ class Recipe:
         least = math.ceil(role.least or 0)
         return rng.integers(least, max(limit or (least + _COUNTS if least else 2), least + 1), shape)
 
-    def _kept(self, mask: Shape) -> np.ndarray:
-        return self._lengths(mask[0] if len(mask) > 1 else 1, mask[-1])
+    def _kept(self, mask: Shape, case: str) -> np.ndarray:
+        return self._lengths(mask[0] if len(mask) > 1 else 1, mask[-1], case)
 
-    def _lengths(self, rows: int, size: int, whole: bool = False) -> np.ndarray:
-        """Seeded by the sizes alone, so that masks and lengths agree."""
+    def _lengths(self, rows: int, size: int, case: str) -> np.ndarray:
+        """Seeded by the sizes and the draw alone, so that masks and lengths agree."""
         if size < 2:
             return np.full(rows, size)
-        rng = np.random.default_rng([self.seed, rows, size])
+        rng = np.random.default_rng([self.seed, rows, size, cases.split(case)[1]])
         kinds = {role.kind for role in self.roles.values()}
         # A very short text shows best whether padding leaks in. Strided layers need more than that.
         lengths = rng.integers((size + 1) // 2, size, rows)
         if "index" in kinds and not kinds & {"length", "image"}:
             lengths[-1] = 1 if rows > 1 else int(size ** rng.random())
-        if rows > 1 or whole or "length" in kinds:
+        # Graphs often size a mask by the longest row, so they may well refuse a padded case.
+        if (rows > 1 or "length" in kinds) and cases.padding(case) != cases.PADDED:
             lengths[0] = size
         return lengths
 

@@ -30,26 +30,21 @@ class BlindSpot(NamedTuple):
 
 def find(evidence: Evidence) -> tuple[tuple[str, ...], tuple[BlindSpot, ...]]:
     """The outputs that were hardly ever judged, and the regions in which one of the others was not."""
-    told: dict[str, dict[Point, bool]] = defaultdict(dict)
-    by_flags: dict[str, bool] = {}
     if not any(ruling.blind for seen in evidence.calls for ruling in seen.rulings):
         return (), ()
-    for seen in evidence.calls:
-        flags = cases.flags(seen.call.case)
+    # One setting of the flags cannot vouch for another, nor can a sample, whose setting is not known.
+    flagged = [seen for seen in evidence.calls if cases.flags(seen.call.case)]
+    told: dict[tuple[str, str], dict[Point, bool]] = defaultdict(dict)
+    for seen in flagged or evidence.calls:
         for found, ruling in seen.outputs:
             if ruling.status != "ignored":
-                own, judged = told[found.output], ruling.status != "inconclusive"
-                own[seen.call.point] = own.get(seen.call.point) or judged
-                by_flags[flags] = by_flags.get(flags) or judged
-    if any(
-        flags and not judged for flags, judged in by_flags.items()
-    ):  # One branch cannot vouch for another.
-        return tuple(told), ()
-    unproven = tuple(name for name, own in told.items() if sum(own.values()) < policy.LEAST_JUDGED * len(own))
-    box = evidence.profile.box
+                own = told[found.output, cases.flags(seen.call.case)]
+                own[seen.call.point] = own.get(seen.call.point) or ruling.status != "inconclusive"
+    seldom = (name for (name, _), own in told.items() if sum(own.values()) < policy.LEAST_JUDGED * len(own))
+    unproven, box = tuple(dict.fromkeys(seldom)), evidence.profile.box
     spots = {
         spot.box: spot
-        for name, own in told.items()
+        for (name, _), own in told.items()
         if name not in unproven and not all(own.values())
         for spot in itertools.chain(
             *(_along(name, own, box, axis) for axis in box.varying), _corners(name, own, box)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from shapesweep.judge import policy
-from shapesweep.measure.metrics import PEAK_WEIGHT, RANDOM, broken, distance, needed
+from shapesweep.measure.metrics import EMPTY, PEAK_WEIGHT, RANDOM, broken, distance, needed
 from shapesweep.store.statuses import Cause, Status
 from shapesweep.store.sweeps import Cost, Lane, Plan, Tolerances
 from shapesweep.store.trials import Failure, Measurement, Noise, Probe, Ratios
@@ -88,7 +88,9 @@ class Gate:
         return policy.LIMITS[self.precision] if (own := self.tolerance(output)) is None else own
 
     def rule(self, found: Measurement) -> Ruling:
-        if (limit := self.limit(found.output)) is None:
+        # An output that is meant to be empty has no numbers to judge.
+        placeholder = found.blind == EMPTY and found.output in self.sized and not found.wrong_shape
+        if placeholder or (limit := self.limit(found.output)) is None:
             return Ruling("ignored", "ignored")
         by_noise = self.tolerance(found.output) is None
         blind, noise, gate, over_noise = self._noise_gate(found)
@@ -153,7 +155,7 @@ class Gate:
     def blindness(self, noise: Noise) -> str:
         """Why a check against this noise would miss a fault, if it would."""
         if noise.share is None:
-            return CHAOTIC if noise.error > policy.WILD else ""
+            return CHAOTIC if max(noise.error, policy.LEAST_GATE * noise.size) > policy.WILD else ""
         if not noise.faults:  # The output depends on shapes alone.
             return ""
         multiple, amplified = self.multiple(noise), noise.gain > policy.AMPLIFIED

@@ -82,6 +82,8 @@ LEAST_DRAWS = 8
 CLEAR = 2.0
 # If it is not, and its error is this many times its noise, it is said to have the fault too.
 STANDS_OUT = 2.0
+# An engine is free of a fault that comes and goes after this many replays. They miss one on 1% of calls once in 20,000.
+REPLAYS = 1000
 # With more regions of harmful first shapes than this, leaving them out is no cure.
 MOST_HARMFUL = 6
 # With more regions than this, a fault in one kind of kernels is not one of a few first shapes.

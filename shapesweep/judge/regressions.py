@@ -20,11 +20,15 @@ Outcome = Literal["cleared", "owed", "masked", "skipped", "failed"]
 
 @dataclass(frozen=True, eq=False)
 class Regression:
-    """A call that failed in `trial`. If its `sequence` may have mattered, that must be replayed on a fresh context."""
+    """A call that failed in `trial`. If its `sequence` may have mattered, that must be replayed on a fresh context.
+
+    One that came and went can pass by luck, so it must pass many `times`.
+    """
 
     trial: Trial
     seen: Seen
     sequence: Calls = ()
+    times: int = 1
 
     @property
     def call(self) -> Call:
@@ -39,7 +43,8 @@ def of(trials: Iterable[Trial]) -> list[Regression]:
     found = []
     for trial in (each for each in trials if each.decision.witnesses):
         by_call = {each.call: each for each in reversed(trial.decision.witnesses)}
-        found += [Regression(trial, each) for each in by_call.values()]
+        times = max(policy.REPLAYS // len(by_call), 1) if trial.by_luck else 1
+        found += [Regression(trial, each, times=times) for each in by_call.values()]
         if not trial.lane.stateless and not trial.decision.plain:
             found += [Regression(trial, by_call[calls[-1]], calls) for calls in trial.failing_sequences]
     return found
@@ -61,7 +66,7 @@ def outcome(regression: Regression, trial: Trial) -> Outcome:
     if any(each.status in FAILING for each in made):
         return "masked"
     if any(each.status == "invalid" or (each.rulings and _shows(regression, each, trial)) for each in made):
-        return "cleared"
+        return "cleared" if len(made) >= regression.times else "owed"
     return "masked" if any(each.rulings for each in made) else "skipped"
 
 

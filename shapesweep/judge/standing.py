@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,11 +13,12 @@ from shapesweep.judge.decision import unsteady
 from shapesweep.judge.evidence import Seen
 from shapesweep.judge.regressions import Outcome, Regression
 from shapesweep.judge.trials import Trial
+from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Box, Point, Profile
 from shapesweep.shapes.safe import Hazard
 from shapesweep.shapes.space import limits
 from shapesweep.store.sweeps import Lane, Plan
-from shapesweep.store.trials import Calls
+from shapesweep.store.trials import Call, Calls
 
 
 class Edge(NamedTuple):
@@ -137,21 +138,34 @@ class Standing:
         """The usable trials that hold no shape which must be avoided."""
         return [t for t in self.trials if self.usable(t) and not any(map(t.profile.box.meets, self.avoided))]
 
+    def _held(self, box: Box, place: int) -> list[Regression]:
+        """The regressions that a profile can take: by their shape, and by the values that it fixes."""
+        names = [each.name for each in self.plan.signature.inputs]
+        fixed = cases.fixed(self.plan.values_of(place), names)
+        return [
+            each
+            for each in self.regressions
+            if box.holds(each.call.point)
+            and all(cases.values(cases.flags(each.call.case), name) in ((), fixed[name]) for name in fixed)
+        ]
+
     def outcomes(self, trial: Trial, *wanted: Outcome) -> list[Regression]:
         """The regressions that its profile can take, and that came out in one of these ways on its engine."""
-        held = (each for each in self.regressions if trial.profile.box.holds(each.call.point))
+        held = self._held(trial.profile.box, trial.attempt.place)
         return [each for each in held if regressions.outcome(each, trial) in wanted]
 
-    def debts(self, profile: Profile, trial: Trial | None = None) -> Debts:
+    def debts(self, profile: Profile, place: int, trial: Trial | None = None) -> Debts:
         """Of a new engine with this profile, or of the one in `trial`."""
         box = profile.box
-        held = (each for each in self.regressions if box.holds(each.call.point))
-        owed = [] if self.lane.cannot_run else self.outcomes(trial, "owed") if trial else list(held)
+        owed = (
+            [] if self.lane.cannot_run else self.outcomes(trial, "owed") if trial else self._held(box, place)
+        )
         sequences = dict.fromkeys(filter(None, (each.sequence_in(box) for each in owed)))
-        calls = dict.fromkeys(each.call for each in owed)
-        for each in sequences:
-            calls.pop(each[-1], None)
-        return Debts(tuple(calls), tuple(sequences))
+        times = Counter[Call]()
+        for each in owed:
+            times[each.call] = max(times[each.call], each.times)
+        times -= Counter(each[-1] for each in sequences)
+        return Debts(tuple(times.elements()), tuple(sequences))
 
     def confirmed(self, trial: Trial) -> bool:
         """Whether it may vouch for its profile. A build is all that can be asked where no engine runs."""
@@ -209,7 +223,7 @@ class Standing:
             cause = "kernels" if trial.kernels else "intermittent"
             words = f"in trial {trial.id}, the same calls were right one time and far off another ({cause})"
             return Hazard(whole, words, cause, trial.id)
-        condemning = (t for t in self.trials if t.condemns and t.cause != "intermittent")
+        condemning = (t for t in (*self.trials, *self._alike) if t.condemns and t.cause != "intermittent")
         if trial := next(
             (t for t in condemning if t.cause == "precision" or not (t.erratic and self.edge)), None
         ):

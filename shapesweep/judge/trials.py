@@ -141,6 +141,11 @@ class Trial:
         return self.decision.rule == "data"
 
     @property
+    def by_luck(self) -> bool:
+        """Nothing that was seen decides whether a call fails."""
+        return self.cause == "intermittent" or (self.flaky and self.status == "crashed")
+
+    @property
     def condemns(self) -> bool:
         """Its fault has nothing to do with the profile, so no other profile is a cure."""
         ours = self.cause in ("precision", "conversion", "intermittent")

@@ -1,7 +1,7 @@
 """Compares all outputs of a probe, allowing for the near-ties that rounding may break either way.
 
-A swap is never free. It costs the gap between the reference's own scores, over their magnitude, and that
-cost is held to the same gate as any other error.
+A swap is never free. It costs the gap between the reference's own scores, over how far the best of them stand out,
+and that cost is held to the same gate as any other error.
 """
 
 from __future__ import annotations
@@ -122,10 +122,14 @@ def _with_blindness(measurement: Measurement, blind: str) -> Measurement:
 
 
 def _scale(scores: np.ndarray) -> float:
-    """Rounding grows with the scores' magnitude, however close together they lie. Masked ones are left out."""
-    magnitudes = np.abs(scores[np.isfinite(scores)])
-    unmasked = magnitudes[magnitudes < MASKED]
-    return float((unmasked if 10 * len(unmasked) > len(magnitudes) else magnitudes).max(initial=0)) or 1.0
+    """The most that a best score leads the middle one of its row: what a pick at random would cost."""
+    rows = scores.reshape(-1, scores.shape[-1]) if scores.size else np.zeros((1, 1))
+    finite = np.isfinite(rows)
+    unmasked = finite & (rows > -MASKED)
+    counted = unmasked if 10 * unmasked.sum() > finite.sum() else finite
+    ranked = np.sort(np.where(counted, -rows, np.inf))[counted.any(1)]
+    middle = np.take_along_axis(ranked, np.isfinite(ranked).sum(1, keepdims=True) // 2, 1)
+    return float((middle - ranked[:, :1]).max(initial=0)) or float(np.abs(middle).max(initial=0)) or 1.0
 
 
 def _index_gap(choice: Choice, got: np.ndarray) -> float:
@@ -168,9 +172,9 @@ def _aligned(
         name: want.astype(np.result_type(got, want) if got.dtype.kind != "V" else want.dtype)
         for name, (got, want) in tables.items()
     }
-    worst = 0.0
+    worst, scale = 0.0, 1.0 if choice.scores is None else _scale(choice.scores)
     for group in range(groups):
-        found = _match(got_rows[group], want_rows[group], *_standing(choice, group, count))
+        found = _match(got_rows[group], want_rows[group], *_standing(choice, group, count, scale))
         if found is None:
             return None
         partners, gap = found
@@ -209,14 +213,14 @@ def _features(tables: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.
     return np.concatenate(sides[0], -1), np.concatenate(sides[1], -1)
 
 
-def _standing(choice: Choice, group: int, count: int) -> tuple[np.ndarray, np.ndarray, int]:
+def _standing(choice: Choice, group: int, count: int, scale: float) -> tuple[np.ndarray, np.ndarray, int]:
     """Each pick's score and its lead over the first runner-up, both over their scale; and how many may go."""
     assert choice.chosen is not None
     if choice.scores is None:
         return np.zeros(count), np.zeros(count), int(count * _LOST_SHARE)
     scores = choice.scores.reshape(-1, choice.scores.shape[-1])[group].astype(np.float64)
     picked = choice.chosen.reshape(-1, count)[group]
-    scores = np.nan_to_num(scores / _scale(choice.scores), posinf=1e9, neginf=-1e9)
+    scores = np.nan_to_num(scores / scale, posinf=1e9, neginf=-1e9)
     lead = scores[picked] - np.delete(scores, picked).max(initial=-math.inf)
     return scores[picked], lead, min(math.ceil(count * _LOST_SHARE), len(scores) - count)
 

@@ -15,6 +15,7 @@ MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
 WORST = 1e9
 PEAK_WEIGHT = 2  # One element may be off by this many tolerances, of its row's largest.
 RANDOM = "not repeatable"  # Why an output proves nothing, if two runs of the reference differ.
+EMPTY = "empty"
 _LEVELS = 32
 
 
@@ -35,7 +36,7 @@ def distance(found: Measurement) -> float:
 def blindness(reference: np.ndarray) -> str:
     """Why matching this output would prove nothing, if it would not."""
     if not reference.size:
-        return "empty"
+        return EMPTY
     if reference.dtype.kind == "f" and (np.isnan(reference).any() or not np.isfinite(reference).any()):
         return "non-finite"
     return "constant" if reference.size >= SHORT_ROW and reference.min() == reference.max() else ""

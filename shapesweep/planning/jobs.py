@@ -65,7 +65,7 @@ class Job:
 
     def with_debts(self, standing: Standing) -> Job:
         """With the part of the regression set that its profile can take. An ordinary attempt gets no sequences."""
-        calls, sequences = standing.debts(self.profile)
+        calls, sequences = standing.debts(self.profile, self.place)
         replays = sequences if self.thorough else ()
         return replace(
             self, suspects=standing.suspects, owed=calls, replays=replays, harmful=tuple(standing.avoided)

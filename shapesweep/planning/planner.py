@@ -320,8 +320,7 @@ class _Lane:
         ):
             if not (trial.confirmed or self.lane.cannot_run) or trial.id in self.track.lost:
                 yield self._job(trial.profile, Purpose.CONFIRMATION, True)
-            elif debts := standing.debts(trial.profile, trial):
-                place = trial.attempt.place
+            elif debts := standing.debts(trial.profile, place := trial.attempt.place, trial):
                 yield Job(
                     trial.id,
                     self.lane,

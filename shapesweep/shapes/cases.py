@@ -1,8 +1,8 @@
 """The names of a probe's data. A probe is a point and a case.
 
 A case is a setting of the flags, as `use_cache=1`, or one of the user's samples, as `sample 3`. `unpadded` after the
-flags asks for a lone row with nothing masked out, and `arranged` for a batch made of a few distinct rows, with a number
-for each pattern after the first.
+flags asks for a lone row with nothing masked out, `padded` for lengths of which none is whole, and `arranged` for a
+batch made of a few distinct rows, with a number for each pattern after the first.
 Then `@` and an id may name the data of another sweep, and a last
 suffix such as `#2` asks for fresh data of the same kind.
 """
@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 SAMPLE = "sample "
-UNPADDED = "unpadded"
+UNPADDED, PADDED = "unpadded", "padded"
 ARRANGED, POOLED_ROWS = "arranged", 3
 REPEATED = 9  # The draw with which a sequence repeats a shape.
 
@@ -39,12 +39,14 @@ def with_source(case: str, data: str) -> str:
     return redrawn(f"{own}@{data}" if data else own, draw)
 
 
-def unpadded(case: str) -> str:
-    return redrawn(f"{flags(case)},{UNPADDED}".removeprefix(","), split(case)[1])
+def with_padding(case: str, kind: str) -> str:
+    return redrawn(f"{flags(case)},{kind}".removeprefix(","), split(case)[1])
 
 
-def is_unpadded(case: str) -> bool:
-    return split(source(case)[0])[0].rpartition(",")[2] == UNPADDED
+def padding(case: str) -> str:
+    """`unpadded` or `padded`, if it is either."""
+    last = split(source(case)[0])[0].rpartition(",")[2]
+    return last if last in (UNPADDED, PADDED) else ""
 
 
 def arranged(case: str, pattern: int = 0) -> str:
@@ -66,7 +68,7 @@ def pool_of(case: str) -> str | None:
 def flags(case: str) -> str:
     """Its setting of the flags. A sample brings its own."""
     own = split(source(case)[0])[0]
-    return "" if own.startswith(SAMPLE) else re.sub(rf"(^|,)({UNPADDED}|{ARRANGED}[0-9]*)$", "", own)
+    return "" if own.startswith(SAMPLE) else re.sub(rf"(^|,)({UNPADDED}|{PADDED}|{ARRANGED}[0-9]*)$", "", own)
 
 
 def of_values(given: Mapping[str, Sequence[float]]) -> str:

@@ -150,6 +150,7 @@ class SafeRanges:
     outputs: tuple[Tensor, ...] = ()
     files: Mapping[str, str] | None = None  # The SHA-256 of each file of the model.
     accept_built: bool = False
+    fixed_flags: str = ""  # No other setting of these flags was checked.
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> SafeRanges:
@@ -245,7 +246,7 @@ class SafeRanges:
         reasons, sizes = [verdict.reason], self.signature.sizes(point)
         taken = {flags: rule.accepts(point, sizes) for flags, rule in (self.flag_rules or {}).items()}
         held = (each for target in targets for each in target.profiles if each.trial == verdict.trial)
-        if values := next((each.values for each in held), ""):
+        if values := ",".join(filter(None, (self.fixed_flags, next((each.values for each in held), "")))):
             reasons.append(f"only with {values}")
         elif not all(taken.values()):
             reasons.append(

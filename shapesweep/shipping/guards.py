@@ -36,6 +36,8 @@ class _Guard:
         (self._target,) = safe.targets
         self._places = [safe.signature.all_axes.index(axis) for axis in safe.signature.axes]
         self._symbols = formulas.symbols(safe.signature.all_axes)
+        self._flag_rules = {flags: rule for flags, rule in (safe.flag_rules or {}).items() if rule.confirmed}
+        self._settings = list(filter(None, (*self._flag_rules, safe.fixed_flags)))
         self._rules = [
             (name, rule)
             for name, rule in (
@@ -87,6 +89,18 @@ class _Guard:
                 else ("unknown", [f"only shapes with {tie} were swept"])
             )
             yield _Clause(held[tie], *words)
+
+    def _flags(self) -> Iterator[_Clause]:
+        """After the axes comes a number for each setting: 1 if the request has it, -1 if another, or else 0."""
+        has = {flags: ["axis", len(self._symbols) + n] for n, flags in enumerate(self._settings)}
+        for flags, rule in self._flag_rules.items():
+            other = ["<=", has[flags], 0]
+            yield from (self._broken(f"with {flags}, the model", each, other) for each in rule.conditions)
+        if flags := self._safe.fixed_flags:
+            yield _Clause([">=", has[flags], 0], "unknown", [f"only {flags} was checked"])
+
+    def _fixed(self, flags: str) -> tuple[tuple[str, tuple[float, ...]], ...]:
+        return tuple(cases.fixed(flags, (tensor.name for tensor in self._signature.inputs)).items())
 
     def _clauses(self) -> Iterator[_Clause]:
         safe, target = self._safe, self._target
@@ -141,9 +155,8 @@ class _Guard:
             words += f"; only with {each.values}" if each.values else ""
             verdict = "safe" if each.verified else "builds"
             holes = each.unchecked if each.verified else ()
-            values = cases.fixed(each.values, (tensor.name for tensor in self._signature.inputs))
             rows.append(
-                (*where[place], verdict, words, each.profile.opt, boxes, holes, tuple(values.items()))
+                (*where[place], verdict, words, each.profile.opt, boxes, holes, self._fixed(each.values))
             )
         return rows
 
@@ -184,6 +197,7 @@ class _Guard:
             "inputs": inputs,
             "free": self._places,
             "profiles": self._profiles(),
+            "settings": list(map(self._fixed, self._settings)),
             "exceptions": self._exceptions() if exceptions is None else exceptions,
             "accepts_built": self._safe.accept_built,
         }
@@ -204,6 +218,7 @@ class _Guard:
                 {axes.index(t.axis): formulas.of_value(tied[t.axis]) for t in signature.ties}
             ),
             ties=language.clauses([vars(each) for each in self._ties()]),
+            flags=language.clauses([vars(each) for each in self._flags()]),
             clauses=language.clauses([vars(each) for each in self._clauses()]),
         )
 

@@ -249,7 +249,9 @@ def _row(safe: SafeRanges, joint: Joint, name: str, digest: str) -> dict[str, An
             {
                 **text.profile_texts(safe.signature, trial.profile),
                 "shapes": shapes,
-                "values": cases.fixed(safe.targets[0].profiles[place].values, shapes["min"]),
+                "values": cases.fixed(
+                    f"{safe.targets[0].profiles[place].values},{safe.fixed_flags}", shapes["min"]
+                ),
                 "span": text.span_text(safe.signature, *trial.profile.box),
                 **evidence,
                 "worst_error": worst,

@@ -159,6 +159,7 @@ class Plan:
     warm_up: Point | None = None  # The first call on every context.
     moved: float | None = None  # The model's own relative error against --reference-model.
     settings_of_profiles: tuple[str, ...] = ()  # The values that each --profile fixes.
+    fixed_flags: str = ""  # The flags that --value fixes for all of them.
     one_sided: tuple[str, ...] = ()  # The comparisons on inputs that never came out both ways.
     sampled: str = ""  # Why the model's rule needed sampling.
 
@@ -173,6 +174,10 @@ class Plan:
             return 0, 0
         values = self.io_bytes.values(self.signature.sizes(point))
         return values[self.io_bytes.sides[0]], max(values[self.io_bytes.sides[1]], 0)
+
+    def values_of(self, place: int) -> str:
+        """What the --profile at this place fixes."""
+        return "".join(self.settings_of_profiles[place:][:1])
 
     def rounding(self, lane: Lane) -> Rounding | None:
         return (self.roundings or {}).get(lane.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -79,7 +80,8 @@ class Agenda:
 def agenda(setup: Setup, space: Space, job: Job) -> Agenda:
     own = _own_agenda(setup, space, job)
     planned = {call for calls in own.sequences for call in calls if call.point not in own.optional}
-    owed = tuple(call for call in job.owed if call not in planned)[: None if job.thorough else _SUSPECTS]
+    unplanned = Counter(job.owed) - Counter(planned)
+    owed = tuple(unplanned.elements()) if job.thorough else tuple(unplanned)[:_SUSPECTS]
     lacking = max(len(setup.indices(job)) - len(own.sequences), 0)  # Contexts take the indices in turn.
     again = itertools.islice(itertools.cycle(own.sequences), lacking)
     return replace(own, sequences=(*own.sequences, *again, *_by_flags(owed, (), job)))

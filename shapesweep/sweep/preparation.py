@@ -51,6 +51,7 @@ class PreparedModel:
     renamed: Mapping[str, str] | None = None  # The old name of each axis that was split from another.
     digest: str = ""
     given_digest: str = ""
+    reference_digest: str = ""
     data_key: str = ""
     unrewritten: ModelInfo | None = None
     files: Mapping[str, str] | None = None
@@ -103,7 +104,8 @@ def read(path: Path, options: Options) -> PreparedModel:
     )
     # A copy under test may have lost the very use that tells what an input is.
     roles = {n: r if r.kind != "other" else model.roles[n] for n, r in reference.roles.items()}
-    settings = tuple(map(cases.of_values, own_values)) if any(own_values) else ()
+    usual = {name: own for name, own in options.value.items() if any(name in each for each in own_values)}
+    settings = tuple(cases.of_values({**usual, **each}) for each in own_values) if any(own_values) else ()
     recipe = Recipe(asked.signature, roles, options.seed, options.range, options.value, settings=settings)
     prepared = with_graph(model, reference, asked, recipe)
     signature = prepared.request.signature
@@ -182,6 +184,7 @@ def prepare(
         prepared,
         digest=digest,
         given_digest=given,
+        reference_digest=original,
         files=files,
         data_key=ids.of(METHOD, original, past_data.of(recipe), options.reference, runtimes),
     )

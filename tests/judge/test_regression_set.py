@@ -96,6 +96,40 @@ def test_a_fault_on_one_call_in_twenty_leaves_nothing_to_deploy(folder, stateful
     assert "intermittent" in set(result.trials.cause) and not result.ok
 
 
+def test_a_fault_on_one_call_in_a_hundred_is_not_cured_by_luck(folder):
+    folder.model(rows=8)
+    folder.environment["FAULT"] = "luck < 0.1"
+    assert "intermittent" in set(folder.run(most=None).trials.cause)
+    folder.environment["FAULT"] = "False"
+    (chosen,) = folder.run("--precision", "fp16", most=None).safe.select("fp16")[0].profiles
+    assert chosen.calls >= 0.9 * policy.REPLAYS
+
+
+def test_a_rerun_keeps_a_fault_of_the_data_at_every_shape(folder):
+    folder.environment["FAULT"] = "x[0, 0, 0] > 0.9"
+    folder.run("--grid", "exact", "--min", "1x21x16")
+    assert set(folder.verdicts(21, 30, 40)) == {"unsafe"}
+    folder.environment["FAULT"] = "False"  # As if the few draws of the rerun had all missed it.
+    folder.run(*FEW, most=20)
+    assert "safe" not in folder.verdicts(1, 10, 20)
+
+
+def test_a_mistaken_reference_is_not_held_against_the_engine(folder):
+    g = Net()
+    g.output(g.Sigmoid(g.dense(g.input("x", [1, "n", 16]), 16, 16)), 3)
+    assert not folder.run(*FEW, "--reference-model", save(g, "other.onnx")).ok
+    assert folder.run(*FEW).ok and folder.verdicts(1, 40) == ["safe", "safe"]
+
+
+def test_ship_judges_by_the_gates_that_check_does(folder):
+    folder.environment |= {"FAULT": "True", "FACTOR": "1.000002"}
+    assert folder.run(*FEW).ok
+    folder.cli("show", "run", "--tolerance", "1e-7")
+    assert folder.verdicts(40) == ["unsafe"] and not folder.ship()["engines"]
+    folder.cli("show", "run")
+    assert folder.ship()["engines"]
+
+
 def test_a_static_model_gets_a_hundred_calls(folder):
     folder.model(rows=8)
     assert folder.run(most=None).safe.targets[0].profiles[0].calls >= policy.LEAST_CALLS

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 import shapesweep
 from tests.models.cases import Net
-from tests.support import save, sweep
+from tests.support import cli, save, sweep
 from tests.sweep.test_coverage import LINE, scaled
 
 pytestmark = pytest.mark.slow
@@ -171,7 +171,7 @@ def test_a_profile_is_shipped_with_its_own_flag_when_the_one_before_it_failed(mo
         return save(g, name)
 
     options = {"backend": "onnxruntime", "reference_model": net("right.onnx", 2.0)}
-    result = by_flag(lambda _: net("wrong.onnx", 3.0), (1, 4, 1), (5, 8, 0), **options)
+    result = by_flag(lambda _: net("wrong.onnx", 3.0), (1, 4, 1), (1, 8, 0), **options)
     assert sorted(result.trials.status) == ["inaccurate", "verified"]
     assert shapesweep.ship(result, "deploy", progress=False).ok
     assert "(8, 1" in subprocess.check_output([sys.executable, "deploy/example.py"], text=True)
@@ -180,3 +180,42 @@ def test_a_profile_is_shipped_with_its_own_flag_when_the_one_before_it_failed(mo
 def test_profiles_that_differ_only_in_a_flag_are_refused(model):
     with pytest.raises(shapesweep.UsageError, match="--profile=0 and --profile=2 differ only"):
         by_flag(model, (1, 4, 0), (5, 8, 0), (1, 4, 1), backend="onnxruntime")
+
+
+def by_both_guards(asked):
+    """The verdicts on pairs of a shape of `x` and a `flag`, which may be None."""
+    check = runpy.run_path("deploy/guard.py")["check"]
+    said = [check({"x": shape}, {} if flag is None else {"flag": [flag]}).verdict for shape, flag in asked]
+    if shutil.which("g++"):
+        calls = (
+            f'{{{{"x", {{{str(shape)[1:-1]}}}}}}}' + ("" if flag is None else f', {{{{"flag", {{{flag}}}}}}}')
+            for shape, flag in asked
+        )
+        lines = "".join(f'std::cout << shapesweep::check({each}).verdict << " ";' for each in calls)
+        Path("main.cpp").write_text(
+            f'#include "deploy/guard.hpp"\n#include <iostream>\nint main() {{ {lines} }}\n'
+        )
+        subprocess.run(["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "main.cpp"], check=True)
+        assert subprocess.check_output(["./a.out"], text=True).split() == said
+    return said
+
+
+def halved_if_flagged():
+    g, (pairs, plain) = Net(), (Net(prefix="then_"), Net(prefix="else_"))
+    x, flag = g.input("x", [1, "t", 16]), g.input("flag", [], TensorProto.BOOL)
+    pairs.output(pairs.Reshape(pairs.Tanh(x), pairs.ints(1, -1, 32)), 3, "a")
+    plain.output(plain.Sigmoid(x), 3, "b")
+    g.output(g.If(flag, then_branch=pairs.graph(), else_branch=plain.graph()), 3)
+    return save(g)
+
+
+def test_the_guards_hold_a_flag_to_its_own_rule_and_to_what_was_checked():
+    options, asked = {"max": "x:1x20x16", "backend": "onnxruntime", "max_builds": 1}, (0, 1, None)
+    shapesweep.ship(sweep(halved_if_flagged(), **options), "deploy", progress=False)
+    assert by_both_guards([((1, 7, 16), flag) for flag in asked]) == ["safe", "unsafe", "safe"]
+    assert by_both_guards([((1, 8, 16), flag) for flag in asked]) == ["safe"] * 3
+    result = sweep("model.onnx", value="flag=0", out="fixed", **options)
+    shapesweep.ship(result, "deploy", progress=False)
+    assert by_both_guards([((1, 8, 16), flag) for flag in asked]) == ["safe", "unknown", "safe"]
+    assert "only with flag=0" in result.safe.check("x:1x8x16").reason
+    assert "only with flag=0" in cli("ranges", "fixed").stdout

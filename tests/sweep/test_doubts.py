@@ -1,5 +1,6 @@
 """What proves nothing, or is wrong too often to be chance, is no pass."""
 
+import numpy as np
 import pytest
 from onnx import TensorProto as T
 
@@ -49,3 +50,91 @@ def test_shapes_that_prove_nothing_do_not_count_towards_enough(monkeypatch):
     (chosen,) = result.safe.targets[0].profiles
     assert "inconclusive" in set(result.probes.status)
     assert 50 <= len(chosen.passed) < 100
+
+
+def test_nor_is_it_vouched_for_by_another_output():
+    g, (quiet, loud) = Net(), (Net(prefix="then_"), Net(prefix="else_"))
+    x, mode = g.input("x", ["n", 64]), g.input("mode", [], T.INT64)
+    quiet.output(quiet.Mul(x, quiet.const(0.0)), 2, "a")
+    loud.output(loud.Sigmoid(x), 2, "b")
+    g.output(g.If(g.Equal(mode, g.int0(7)), then_branch=quiet.graph(), else_branch=loud.graph()), 2)
+    g.output(g.Tanh(x), 2, "second")
+    assert sweep(save(g), max="4x64", **CPU).safe.check("2x64").verdict == "builds"
+
+
+def test_an_output_that_one_branch_leaves_empty_needs_no_numbers():
+    g, (empty, full) = Net(), (Net(prefix="then_"), Net(prefix="else_"))
+    x, cached = g.input("x", ["n", 64]), g.input("cached", [], T.BOOL)
+    empty.output(empty.Slice(x, empty.ints(0), empty.ints(0), empty.ints(0)), 2, "a")
+    full.output(full.Sigmoid(x), 2, "b")
+    g.output(g.If(cached, then_branch=empty.graph(), else_branch=full.graph()), 2)
+    g.output(g.Tanh(x), 2, "second")
+    assert sweep(save(g), max="4x64", **CPU).safe.check("2x64").verdict == "safe"
+
+
+def nearest_code(name, shift=0):
+    """The distances are all near 1,000, so the worst pick is within a few percent of the best."""
+    g = Net()
+    distances = g.Add(g.dense(g.Tanh(g.input("x", [1, "t", 16])), 16, 32), g.const(1000.0))
+    rolled = g.Gather(distances, g.ints(*np.roll(np.arange(32), shift).tolist()), axis=2)
+    g.output(g.ArgMin(rolled if shift else distances, axis=2, keepdims=0), 2, dtype=T.INT64)
+    return save(g, name)
+
+
+def test_wrong_picks_are_caught_however_large_the_scores():
+    right, options = nearest_code("right.onnx"), {"max": "1x200x16", "min": "1x20x16", "probes": 6, **CPU}
+    assert sweep(right, precision="fp32-strict", **options).safe.check("1x99x16")
+    for precision in ("fp32-strict", "fp32", "fp16"):
+        wrong = sweep(nearest_code("wrong.onnx", 1), reference_model=right, precision=precision, **options)
+        assert not wrong.safe.check("1x99x16")
+
+
+def test_a_cast_to_integers_may_round_either_way():
+    g = Net()
+    y = g.Mul(g.Tanh(g.dense(g.input("x", [1, "t", 64]), 64, 64)), g.const(4.0))
+    g.output(g.Cast(y, to=T.INT32), 3, dtype=T.INT32)
+    result = sweep(save(g), min="1x20x64", max="1x200x64", precision="fp16", probes=12, **CPU)
+    assert result.safe.check("1x99x64")
+
+
+def summed(name, length):
+    """Sums each row up to its length. `length` takes the graph, the lengths and the size of the axis."""
+    g = Net()
+    x, lengths = g.input("x", [1, "t", 64]), g.input("lengths", [1], T.INT64)
+    size = g.Squeeze(g.dim(x, 1))
+    kept = g.Less(g.Range(g.int0(0), size, g.int0(1)), length(g, lengths, size))
+    g.output(g.MatMul(g.Cast(kept, to=T.FLOAT), g.Tanh(x)), 2)
+    return save(g, name)
+
+
+def test_an_engine_that_takes_no_notice_of_a_lone_length_is_caught():
+    right, options = summed("right.onnx", lambda g, lengths, size: lengths), {"max": "x:1x50x64", **CPU}
+    wrong = summed("wrong.onnx", lambda g, lengths, size: g.Max(lengths, size))
+    assert sweep(right, probes=4, **options).safe.check("x:1x30x64")
+    assert not sweep(wrong, reference_model=right, probes=4, **options).ok
+
+
+def test_a_model_that_needs_a_whole_row_is_verified_all_the_same():
+    g = Net()
+    x, lengths = g.input("x", ["n", "t", 64]), g.input("lengths", ["n"], T.INT64)
+    steps = g.Range(g.int0(0), g.ReduceMax(lengths, keepdims=0), g.int0(1))
+    kept = g.Cast(g.Less(steps, g.Unsqueeze(lengths, g.ints(1, 2))), to=T.FLOAT)
+    g.output(g.MatMul(kept, g.Tanh(x)), 3)
+    result = sweep(save(g), max="n=2,t=50", backend="onnxruntime", max_builds=1)
+    assert "invalid" in set(result.probes.status)
+    assert all(result.safe.check(f"n={n},t={t}") for n in (1, 2) for t in range(1, 51))
+
+
+def test_a_fault_at_the_end_of_a_lone_row_shows_at_one_round_shape():
+    def masked(name, factor):
+        g = Net()
+        x, mask = g.input("x", ["n", "t", 8]), g.input("attention_mask", ["n", "t"], T.INT64)
+        shape, kept = g.Shape(mask), g.Cast(mask, to=T.FLOAT)
+        there = g.Cast(g.ReduceMin(g.Cast(g.Equal(shape, g.ints(1, 96)), to=T.INT64)), to=T.FLOAT)
+        last = g.Slice(kept, g.ints(-1), g.ints(2**30), g.ints(1))
+        scale = g.Add(g.const(1.0), g.Mul(g.Mul(last, there), g.const(factor)))
+        g.output(g.Mul(g.Tanh(x), g.Unsqueeze(g.Mul(kept, scale), g.ints(2))), 3)
+        return save(g, name)
+
+    options = {"max": "n=8,t=256", "reference_model": masked("right.onnx", 0.0), **CPU}
+    assert sweep(masked("wrong.onnx", 0.5), **options).safe.check("n=1,t=96").verdict == "unsafe"

@@ -43,6 +43,7 @@ def command(
             lines.append(f"{target.precision} on {target.backend}: {share}")
             for each in target.profiles:
                 state = "verified" if each.verified else "built, accuracy not checked"
+                state += "".join(f", only with {own}" for own in (safe.fixed_flags, each.values) if own)
                 lines.append(f"  {text.span_text(signature, *each.profile.box)} ({state})")
                 lines.append(f"    {snippets.flags(signature, each.profile)}")
                 lines += [f"    {words}" for words in [coverage.strength(each)] if words]
@@ -72,6 +73,9 @@ def command(
     output.remark(f"The model that was tested in {target.precision} is {build.model}.{gone}")
     if not all(each.verified for each in target.profiles):
         output.remark("Built only: accuracy was not checked.")
+    for place, each in enumerate(target.profiles):
+        if values := ",".join(filter(None, (safe.fixed_flags, each.values))):
+            output.remark(f"Profile {place} was checked only with {values}.")
     if len(build.engines) == len(target.profiles) > 1:
         output.remark("Each profile was built as an engine of its own. `shapesweep ship` tries them as one.")
     for words in (*rules.holes(safe, [target]), *recipes.caveats(form, build)):
