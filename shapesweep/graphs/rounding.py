@@ -39,12 +39,16 @@ _BOUNDED = ("Sigmoid", "Tanh", "Erf")
 _LARGEST = 1e30  # Masks are cut to this, or multiplying them would overflow.
 
 
-def settings(bits: Sequence[int], drift: float, draw: int, growth: float = 0.0) -> dict[str, np.ndarray]:
+def settings(
+    bits: Sequence[int], drift: float, draw: int, growth: float = 0.0, cut: float = 0.0
+) -> dict[str, np.ndarray]:
     """The inputs to add, for these significant bits of each of PARTS.
 
     `drift` is the error of a sigmoid, and `growth` the variance that each term adds to a sum, in roundings.
+    Each operand of a product loses the share `cut`.
     """
     values = {"growth": growth, "one": 1, "drift": drift * (-1) ** draw, "steps": 2**16.5 * (1 + draw / 16)}
+    values["left"] = 1 - cut
     for part, count in zip(PARTS, bits, strict=True):
         # A whole number would multiply a value that is already fp16 without any error.
         k = (int(0.7 * 2 ** (24 - count)) | 1) + 2 * draw + (0.37 if part == "halves" else 0)
@@ -174,7 +178,10 @@ class _Rounder:
             if gain:
                 k = op("Add", k, op("Floor", op("Mul", k, gain)))
                 more = op("Add", k, _PREFIX + "one")
-            x = op("Sub", op("Mul", x, more), op("Mul", x, k))
+            exact, x = x, op("Sub", op("Mul", x, more), op("Mul", x, k))
+            if part in ("weights", "operands") and self._opset > 8:  # What is not rounded is not cut either.
+                inexact = op("Cast", op("Sub", x, exact), to=TensorProto.BOOL)
+                x = op("Where", inexact, op("Mul", x, _PREFIX + "left"), x)
         if drifts:
             op("Add", x, _PREFIX + "drift")
         if half:

@@ -188,6 +188,12 @@ class Gate:
         """Whether the noise of this very call must be measured before it can be judged."""
         return found.noise is None and found.blind != RANDOM and not self._borrowed(found)
 
+    def needs_tails(self, found: Measurement) -> bool:
+        """Whether only a slice is beyond its noise, which a few runs tell poorly. After a choice, ties explain that."""
+        if found.noise is None or found.jumpy or broken(found):
+            return False
+        return found.over.local > policy.SLICE_GATE and found.over.whole <= self.multiple(found.noise)
+
     def needs_margin(self, found: Measurement) -> bool:
         """Whether it matters if the reference is at a tie. A tolerance may be dropped later, so that is left aside."""
         if not found.jumpy or found.jump is not None or found.nonfinite:

@@ -23,6 +23,11 @@ TIGHT_GATE = 6.0
 LEAST_GATE = 3.0
 # Times its own noise, for one channel, row or range of magnitudes. An output has many, so the worst lies further out.
 SLICE_GATE = 15.0
+# Before a slice alone fails a call, the reference is run with this many fewer bits, as right engines reach 4 times the
+# noise. A probability next to 1 can then collapse, which no multiple of a small step foretells.
+TAIL_BITS = 2
+# Such a run shows a collapse about one time in three, so this many miss it once in a hundred times.
+TAIL_DRAWS = 12
 # An output is taken to have lost its mask if it is this many times nearer to the model's with no mask,
 LOST_MASK = 3.0
 # and is off by at least this much. A lost mask can hide under the gate, and rounding would not move it that way.

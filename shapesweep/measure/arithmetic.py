@@ -10,6 +10,9 @@ HALF_SUMS = HALF - 3  # A sum in fp16 that is rounded at every term loses three 
 # The variance that each term adds to a sum in fp16, in roundings. A tensor core adds eight terms at a time, which
 # gives 1/16. Gates allow several times the noise, and such a kernel is then at half the gate however long its sums.
 GROWTH = 1 / 256
+# A TF32 kernel may cut the low bits off its operands, which shrinks each by 3.5e-4 on average. Unlike rounding errors,
+# these add up from layer to layer. With a third of that in the noise, such a kernel too is at half the gate.
+CUT = 2.0**-13
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,8 @@ class Arithmetic:
 
     No value is taken to be more exact than `relative` of its size, or than `absolute`. `drift` is the error of a
     sigmoid, and `steps` says that operands are rounded to even steps. Without `convolutions`, those stay in TF32.
-    `growth` is how fast the variance of a product grows with its number of terms.
+    `growth` is how fast the variance of a product grows with its number of terms, and `cut` the share that each
+    of its operands loses.
     """
 
     weights: int
@@ -31,11 +35,12 @@ class Arithmetic:
     steps: bool = False
     convolutions: bool = True
     growth: float = 0.0
+    cut: float = 0.0
 
 
 ARITHMETICS = {
     "fp32": Arithmetic(FULL, FULL, relative=2.0**-17),
-    "tf32": Arithmetic(HALF, HALF),
+    "tf32": Arithmetic(HALF, HALF, cut=CUT),
     "fp16": Arithmetic(HALF, HALF, HALF, HALF, 2.0**-12, 2.0**-23),
     "fp16-sums": Arithmetic(HALF, HALF, HALF_SUMS, HALF, 2.0**-12, 2.0**-23, growth=GROWTH),
     "fp16-any-sums": Arithmetic(HALF, HALF, HALF, HALF, 2.0**-12, 2.0**-23, growth=GROWTH),

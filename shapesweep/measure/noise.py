@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -165,7 +167,27 @@ def estimate(
     return found
 
 
-def jumps(expected: Expected, draws: Sequence[Arrays]) -> dict[str, float]:
+def with_tails(
+    known: Mapping[str, Estimate], expected: Expected, draws: Iterable[Arrays], times: float
+) -> dict[str, Estimate]:
+    """`draws` round `times` as coarsely. An element that they move out of proportion has that much more noise."""
+    squares: dict[str, Any] = defaultdict(float)
+    counts: Counter[str] = Counter()
+    for draw in draws:
+        for name, (found, array) in matching.paired(draw, expected).items():
+            if array is not None and known[name].deviation is not None and not metrics.broken(found):
+                squares[name] += np.square(_difference(array, expected.outputs[name])[0], dtype=np.float64)
+                counts[name] += 1
+    wider = dict(known)
+    for name in squares.keys() - expected.jumpy:
+        own = known[name].deviation
+        assert own is not None
+        tails = (np.sqrt(squares[name] / counts[name]) / times).astype(own.dtype)
+        wider[name] = replace(known[name], deviation=np.maximum(own, tails))
+    return wider
+
+
+def jumps(expected: Expected, draws: Iterable[Arrays]) -> dict[str, float]:
     """How far each output that follows a choice moves, at the most, in these runs with coarser rounding."""
     found = dict.fromkeys(expected.jumpy, 0.0)
     for each in (each for draw in draws for each in compare(draw, expected, {})):

@@ -19,12 +19,14 @@ METHOD = 4
 class Yardstick:
     """The `precision` whose fixed gate applies, and the `arithmetic` whose noise is measured.
 
-    The nodes with the labels in `kept` compute in fp32 all the same.
+    The nodes with the labels in `kept` compute in fp32 all the same. With `tails`, many more runs also find the
+    elements whose error grows faster than the rounding does.
     """
 
     precision: str
     arithmetic: str
     kept: tuple[str, ...] = ()
+    tails: bool = False
 
 
 @dataclass(frozen=True)

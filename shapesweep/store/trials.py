@@ -25,7 +25,7 @@ Calls = tuple[Call, ...]
 class CallOrder:
     """The fewest `calls` on a fresh context that end in wrong numbers, which other orders do not give.
 
-    Shapes in `harmful` do the same in place of the first. All calls of `warm_up` were right, in that order.
+    Shapes in `harmful` do the same in place of the first. No call of `warm_up` failed, in that order.
     """
 
     calls: Calls

@@ -221,6 +221,9 @@ class Context:
             with references.use(*own) as answer:
                 if answer.value:
                     return self._compared(probe, worker, answer.value, (*own, None))
+        closer = replace(yardstick, tails=True)
+        if any(map(gate.needs_tails, found)) and references.add_noise(sizes, case, closer).value:
+            found = measure(closer)
         if any(map(gate.needs_margin, found)):
             jumps = references.jumps(reference, yardstick)
             found = tuple(replace(each, jump=jumps.get(each.output)) for each in found)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 
-from shapesweep.judge.gates import FAILING
 from shapesweep.planning import call_order, probes
 from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Box, Point, Profile
@@ -79,10 +78,12 @@ class OrderSearch:
         )
         for point in [each for each in candidates if each is not None and each != calls[0].point][:2]:
             sequence = (Call(point, flags), *calls)
-            if set(self._statuses(context, sequence)) != {"verified"}:
+            context.renew()
+            made = [context.run(call) for call in sequence]
+            if made[-1].status != "verified" or any(each.failed_outright for each in made):
                 continue
             more = tuple(Call(each, flags) for each in usual if Call(each, flags) not in sequence)
-            if not any(context.run(call).status in FAILING for call in more):
+            if not any(context.run(call).failed_outright for call in more):
                 self._warm_up = (*sequence, *more)
                 return
         self._hopeless = self._one_kind

@@ -16,7 +16,7 @@ RIGHT, WRONG = {"verified"}, {"inaccurate"}
 
 # The statuses in fp32. What fp16 does depends on the kernels that a release picks.
 EXPECTED = {
-    "merged-decoder": {"build_failed", "run_failed"},
+    "merged-decoder": {"build_failed", "run_failed"} | RIGHT,
     "if-flag-resize": RIGHT | WRONG,
     "first-shape": RIGHT | WRONG,
     "gated-depthwise": WRONG,

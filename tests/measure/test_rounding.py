@@ -47,11 +47,11 @@ def product(weights, probabilities=False):
     return Path(save(g.model()))
 
 
-def ruling(path, x, got):
+def ruling(path, x, got, yardstick=ON_GPU):
     feeds = {"x": x}
     expected = Expected(ort.Session(path, threads=1).run(feeds))
-    known = Rounder(path, 1).measure(feeds, expected, [], ON_GPU)
-    return GATE.rule(noise.compare({"y": got}, expected, known)[0])
+    known = Rounder(path, 1).measure(feeds, expected, [], yardstick)
+    return Gate(Tolerances(), yardstick.precision).rule(noise.compare({"y": got}, expected, known)[0])
 
 
 @pytest.mark.parametrize("terms", [64, 2304, 4608, 9216, 36864])
@@ -60,6 +60,56 @@ def test_a_sum_in_half_passes_however_long_and_a_lost_tail_does_not(terms):
     path, kept = product(weights), terms - terms // 64
     assert ruling(path, x, summed_in_half(x, weights)).excess < 0.75
     assert ruling(path, x, summed_in_half(x[:, :kept], weights[:kept])).cause == "mismatch"
+
+
+@pytest.mark.parametrize("depth", [1, 3, 12])
+def test_tf32_that_cuts_its_operands_passes_however_deep_and_a_lost_term_does_not(depth):
+    def cut(array):
+        return (array.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+    g, x = Net(), normal(32, 64)
+    tensor, got, short = g.input("x", ["n", 64]), x, x * (np.arange(64) > 0).astype(np.float32)
+    for weights in (normal(64, 64, seed=1 + layer) / 6 for layer in range(depth)):
+        tensor = g.Relu(g.MatMul(tensor, g.const(weights)))
+        got, short = np.maximum(cut(got) @ cut(weights), 0), np.maximum(short @ weights, 0)
+    g.output(tensor, 2)
+    path, tf32 = Path(save(g.model())), Yardstick("fp32", "tf32")
+    assert ruling(path, x, got, tf32).excess < 0.6
+    assert ruling(path, x, short, tf32).cause == "mismatch"
+
+
+def test_whole_numbers_stay_exact_in_tf32():
+    feeds, path = {"x": np.ones((4, 20), np.float32)}, product(np.tri(20, dtype=np.float32))
+    expected = Expected(ort.Session(path, threads=1).run(feeds))
+    session = ort.Session(rounding.rounded(files.load(path)).SerializeToString())
+    got = session.run(feeds | rounding.settings([11, 11, 20, 20, 11], 0, 0, cut=arithmetic.CUT))
+    assert np.array_equal(got["y"], expected.outputs["y"])
+
+
+class TestNoisyRows:
+    """In three rows, large terms cancel. A rare class can then grow many times over, which two draws seldom show."""
+
+    weights = normal(64, 12)
+    weights[32:] -= weights[32:].mean(0)
+
+    def rules(self, spoil, tails):
+        path, found = product(self.weights, True), set()
+        for seed in range(12):
+            x = normal(400, 64, seed=seed)
+            x[:3, 32:] += 300
+            logits = x @ self.weights
+            got = spoil(softmax(logits + 3 * (half(x) @ half(self.weights) - logits)))
+            found.add(ruling(path, x, got, Yardstick("fp32", "tf32", tails=tails)).rule)
+        return found
+
+    def test_three_times_the_noise_fails_no_call_outright_once_its_tails_are_measured(self):
+        assert "beyond" in self.rules(lambda p: p, tails=False)
+        assert self.rules(lambda p: p, tails=True) <= {"within", "near"}
+
+    def test_a_quiet_row_that_is_halved_still_fails(self):
+        factors = np.ones((400, 12), np.float32)
+        factors[200] = 0.5
+        assert self.rules(lambda p: p * factors, tails=True) == {"beyond"}
 
 
 class TestClassifier:

@@ -180,7 +180,11 @@ class Assessor:
                 got = session.run(run.feeds) if session else None
             except Refusal as refusal:
                 got, unchecked = None, refusal.messages[0]
-            for one in noise.compare(got, run.expected, found, policy.SLICE_GATE) if got else ():
+            measured = noise.compare(got, run.expected, found, policy.SLICE_GATE) if got else []
+            if got and any(map(gate.needs_tails, measured)):
+                found = self._reference.noise_of(run, replace(yardstick, tails=True))
+                measured = noise.compare(got, run.expected, found, policy.SLICE_GATE)
+            for one in measured:
                 converted.setdefault(one.output, []).append(one)
         costs = tuple(_cost(name, own, most.get(name)) for name, own in seen.items() if own)
         return Rounding(costs, tuple(_telling(each, gate) for each in converted.values()), unchecked)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,29 +47,29 @@ class Rounder:
     ) -> dict[str, Estimate]:
         """Nothing if the model cannot be run with rounding. Its outputs are then held to fixed gates."""
         small = any(0 < each.size < _SMALL and each.dtype.kind == "f" for each in expected.outputs.values())
-        if not (draws := self._runs(feeds, yardstick, _DRAWS_IF_SMALL if small else _DRAWS)):
+        if not (draws := list(self._runs(feeds, yardstick, _DRAWS_IF_SMALL if small else _DRAWS))):
             return {}
         least = {name: step for name, kind in self._types.items() if (step := _STEPS.get(kind))}
-        return noise.estimate(expected, draws, others, ARITHMETICS[yardstick.arithmetic], least)
+        found = noise.estimate(expected, draws, others, ARITHMETICS[yardstick.arithmetic], least)
+        if not yardstick.tails:
+            return found
+        coarse = self._runs(feeds, yardstick, policy.TAIL_DRAWS, policy.TAIL_BITS)
+        return noise.with_tails(found, expected, coarse, 2**policy.TAIL_BITS)
 
     def jumps(self, feeds: Arrays, expected: Expected, yardstick: Yardstick) -> dict[str, float]:
         """How far the outputs that follow a choice move, with rounding that is coarse enough to tip a near-tie."""
         return noise.jumps(expected, self._runs(feeds, yardstick, policy.TIE_DRAWS, policy.TIE_BITS))
 
-    def _runs(self, feeds: Arrays, yardstick: Yardstick, count: int, fewer_bits: int = 0) -> list[Arrays]:
+    def _runs(self, feeds: Arrays, yardstick: Yardstick, count: int, fewer_bits: int = 0) -> Iterator[Arrays]:
         own = ARITHMETICS[yardstick.arithmetic]
         if (session := self._session((own.steps, own.convolutions, yardstick.kept))) is None:
-            return []
+            return
         # A model that is partly fp16 says itself what is rounded to that.
         own = replace(own, sums=FULL, results=FULL) if self._mixed else own
         bits = [each - fewer_bits for each in (own.weights, own.operands, own.sums, own.results, HALF)]
-        try:
-            return [
-                session.run({**feeds, **rounding.settings(bits, own.drift, draw, own.growth)})
-                for draw in range(count)
-            ]
-        except Refusal:
-            return []
+        with suppress(Refusal):
+            for draw in range(count):
+                yield session.run({**feeds, **rounding.settings(bits, own.drift, draw, own.growth, own.cut)})
 
     def _session(self, kind: _Kind) -> ort.Session | None:
         if kind not in self._sessions:

@@ -37,7 +37,7 @@ def read_noise(file: Path, yardstick: Yardstick) -> dict[str, Estimate]:
 
 
 def noise_file(file: Path, yardstick: Yardstick) -> Path:
-    return file.with_name(f"{file.name}-{yardstick.precision}-{yardstick.arithmetic}")
+    return file.with_name(f"{file.name}-{yardstick.precision}-{yardstick.arithmetic}-{yardstick.tails:d}")
 
 
 def _dump(file: Path, value: object) -> int:
