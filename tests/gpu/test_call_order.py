@@ -26,7 +26,7 @@ def test_a_harmful_first_shape_is_found_left_out_explained_and_cured(model):
     assert result.safe.check("1x3x8x8", "fp32").verdict == "unsafe"
     assert result.safe.check("2x3x64x64", "fp32").verdict == "safe"
     shapesweep.ship(result, out="deploy", progress=False)
-    assert max(bare.on_shipped(Path("deploy"), path)) < bare.GATE
+    assert max(bare.on_shipped(Path("deploy"), path, count=8)) < bare.GATE
     small, middle, large = ({"x": shape} for shape in ((1, 3, 8, 8), (1, 3, 64, 64), (4, 3, 128, 128)))
     assert bare.worst_errors(path, [small, large, large], [[small, middle]])[0] > bare.GATE
 

@@ -69,7 +69,7 @@ def test_the_pow_is_named_and_fixed(model):
 def test_a_miscompilation_ends_as_an_engine_that_is_right(
     model, name, least, most, cause, strategy, barriers
 ):
-    run = sweep(path := model(name), min=least, max=most)
+    run = sweep(path := model(name), min=least, max=most, probe_budget=3)
     fixed = fix(run, progress=False)
     shipped = shapesweep.ship(fixed.run, "deploy", progress=False)
     print(run, fixed, shipped, sep="\n\n")
