@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto
 
 from shapesweep.graphs.walking import Index, attribute, reads
 
@@ -21,7 +21,15 @@ _ROUNDERS = (
     "Sign",
     "QuantizeLinear",
 )
-_WHOLE = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+_NARROW = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
+_WHOLE = (
+    *_NARROW,
+    TensorProto.BOOL,
+    TensorProto.INT32,
+    TensorProto.UINT32,
+    TensorProto.INT64,
+    TensorProto.UINT64,
+)
 _RELABELS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
@@ -72,18 +80,23 @@ def find(graph: GraphProto, index: Index) -> tuple[Selection, ...]:
 
 
 def _truncates(node: NodeProto) -> bool:
-    return node.op_type == "Cast" and helper.tensor_dtype_to_np_dtype(attribute(node, "to", 1)).kind in "biu"
+    return node.op_type == "Cast" and attribute(node, "to", 1) in _WHOLE
 
 
 def _from_floats(graph: GraphProto, index: Index) -> set[str]:
     """The tensors that rounding can reach. Sizes and masks are compared and rounded too, but exactly."""
-    inputs = {
-        v.name for v in graph.input if v.type.tensor_type.elem_type not in _WHOLE
-    } - index.constants.keys()
-    weights = {
-        name for name, each in index.constants.items() if each.data_type not in _WHOLE and len(each.dims) > 1
+    types = {v.name: v.type.tensor_type.elem_type for v in graph.input if v.name not in index.constants}
+    types |= {name: each.data_type for name, each in index.constants.items() if len(each.dims) > 1}
+    # Pixels and quantised weights are exact until they become floats.
+    narrow = _downstream(graph, {name for name, kind in types.items() if kind in _NARROW})
+    widened = {
+        node.output[0]
+        for node in graph.node
+        if node.op_type in ("Cast", "CastLike", "DequantizeLinear")
+        and node.input[0] in narrow
+        and not _truncates(node)
     }
-    return _downstream(graph, inputs | weights)
+    return _downstream(graph, {name for name, kind in types.items() if kind not in _WHOLE} | widened)
 
 
 def fixed_outputs(graph: GraphProto, inputs: Collection[str]) -> tuple[str, ...]:

@@ -33,9 +33,10 @@ def find(evidence: Evidence) -> tuple[tuple[str, ...], tuple[BlindSpot, ...]]:
     if not any(ruling.blind for seen in evidence.calls for ruling in seen.rulings):
         return (), ()
     # One setting of the flags cannot vouch for another, nor can a sample, whose setting is not known.
-    flagged = [seen for seen in evidence.calls if cases.flags(seen.call.case)]
+    synthetic = [seen for seen in evidence.calls if not seen.call.case.startswith(cases.SAMPLE)]
+    flagged = all(cases.flags(seen.call.case) for seen in synthetic)
     told: dict[tuple[str, str], dict[Point, bool]] = defaultdict(dict)
-    for seen in flagged or evidence.calls:
+    for seen in synthetic if synthetic and flagged else evidence.calls:
         for found, ruling in seen.outputs:
             if ruling.status != "ignored":
                 own = told[found.output, cases.flags(seen.call.case)]

@@ -139,15 +139,20 @@ class Standing:
         return [t for t in self.trials if self.usable(t) and not any(map(t.profile.box.meets, self.avoided))]
 
     def _held(self, box: Box, place: int) -> list[Regression]:
-        """The regressions that a profile can take: by their shape, and by the values that it fixes."""
+        """The regressions that a profile can take: by their shape, and by the values that it fixes.
+
+        Those of one trial share their replays.
+        """
         names = [each.name for each in self.plan.signature.inputs]
         fixed = cases.fixed(self.plan.values_of(place), names)
-        return [
+        held = [
             each
             for each in self.regressions
             if box.holds(each.call.point)
             and all(cases.values(cases.flags(each.call.case), name) in ((), fixed[name]) for name in fixed)
         ]
+        shared = Counter(each.trial.id for each in held if each.times > 1)
+        return [replace(each, times=-(-each.times // (shared[each.trial.id] or 1))) for each in held]
 
     def outcomes(self, trial: Trial, *wanted: Outcome) -> list[Regression]:
         """The regressions that its profile can take, and that came out in one of these ways on its engine."""
@@ -223,7 +228,9 @@ class Standing:
             cause = "kernels" if trial.kernels else "intermittent"
             words = f"in trial {trial.id}, the same calls were right one time and far off another ({cause})"
             return Hazard(whole, words, cause, trial.id)
-        condemning = (t for t in (*self.trials, *self._alike) if t.condemns and t.cause != "intermittent")
+        # What rounding costs depends on the data and the sizes, so each sweep finds that out for its own.
+        earlier = (t for t in self._alike if t.cause != "precision")
+        condemning = (t for t in (*self.trials, *earlier) if t.condemns and t.cause != "intermittent")
         if trial := next(
             (t for t in condemning if t.cause == "precision" or not (t.erratic and self.edge)), None
         ):

@@ -121,15 +121,17 @@ def _with_blindness(measurement: Measurement, blind: str) -> Measurement:
     return replace(measurement, blind=blind)
 
 
-def _scale(scores: np.ndarray) -> float:
-    """The most that a best score leads the middle one of its row: what a pick at random would cost."""
+def _scale(scores: np.ndarray, picks: int) -> float:
+    """The most that a row's middle pick leads the middle one of those after it: what a pick at random would cost."""
     rows = scores.reshape(-1, scores.shape[-1]) if scores.size else np.zeros((1, 1))
     finite = np.isfinite(rows)
-    unmasked = finite & (rows > -MASKED)
+    unmasked = finite & (np.abs(rows) < MASKED)
     counted = unmasked if 10 * unmasked.sum() > finite.sum() else finite
     ranked = np.sort(np.where(counted, -rows, np.inf))[counted.any(1)]
-    middle = np.take_along_axis(ranked, np.isfinite(ranked).sum(1, keepdims=True) // 2, 1)
-    return float((middle - ranked[:, :1]).max(initial=0)) or float(np.abs(middle).max(initial=0)) or 1.0
+    count = np.isfinite(ranked).sum(1, keepdims=True)
+    rank = np.minimum(picks, count - 1) // 2
+    pick, middle = (np.take_along_axis(ranked, each, 1) for each in (rank, (rank + count) // 2))
+    return float((middle - pick).max(initial=0)) or float(np.abs(middle).max(initial=0)) or 1.0
 
 
 def _index_gap(choice: Choice, got: np.ndarray) -> float:
@@ -140,7 +142,9 @@ def _index_gap(choice: Choice, got: np.ndarray) -> float:
     if not ((picks >= 0) & (picks < choice.scores.shape[-1])).all() or (np.diff(np.sort(picks)) == 0).any():
         return 1.0
     theirs, ours = (np.take_along_axis(choice.scores, i.astype(np.int64), -1) for i in (picks, choice.chosen))
-    gap = np.abs(np.where(theirs == ours, 0, theirs - ours)).max() / _scale(choice.scores)
+    gap = np.abs(np.where(theirs == ours, 0, theirs - ours)).max() / _scale(
+        choice.scores, choice.chosen.shape[-1]
+    )
     return float(gap) if gap < 1 else 1.0
 
 
@@ -172,7 +176,7 @@ def _aligned(
         name: want.astype(np.result_type(got, want) if got.dtype.kind != "V" else want.dtype)
         for name, (got, want) in tables.items()
     }
-    worst, scale = 0.0, 1.0 if choice.scores is None else _scale(choice.scores)
+    worst, scale = 0.0, 1.0 if choice.scores is None else _scale(choice.scores, count)
     for group in range(groups):
         found = _match(got_rows[group], want_rows[group], *_standing(choice, group, count, scale))
         if found is None:

@@ -73,11 +73,9 @@ def table(findings: Findings) -> list[tuple[str, ...]]:
             rows.append(("", "", f"and {len(more)} more", "", "", "", ""))
         if not target.profiles:
             first = next(iter(findings.trials_of(target)), None)
-            wrong = (
-                error(needed(first.worst[1]))
-                if first and first.worst and not first.worst[1].nonfinite
-                else "-"
-            )
+            # Another trial may have condemned it, and then its own small error would mislead.
+            telling = first and (first.failed or not findings.standing(target).condemnation) and first.worst
+            wrong = error(needed(telling[1])) if telling and not telling[1].nonfinite else "-"
             where = span(signature, first.profile.box) if first else "-"
             rows.append((label, _verdict(findings, target), where, wrong, "-", "-", ""))
     groups = [[row for row in rows if row[0] == name] for name in dict.fromkeys(row[0] for row in rows)]

@@ -237,7 +237,7 @@ class SafeRanges:
         if all(verdict.verdict == worst.verdict for verdict, _ in verdicts):
             return worst
         barred = {each.precision for verdict, each in verdicts if not verdict.usable}
-        usable = sorted({each.precision for each in targets} - barred)
+        usable = sorted({each.precision for verdict, each in verdicts if verdict.verdict == "safe"} - barred)
         others = f"; --precision {usable[0]} passes it" if barred and usable else ""
         return replace(worst, reason=f"{target.precision} on {target.backend}: {worst.reason}{others}")
 

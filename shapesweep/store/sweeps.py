@@ -12,7 +12,7 @@ from shapesweep.shapes.rules import Demand, Envelope, Rule
 from shapesweep.store.trials import Attempt, Measurement
 
 # Raise it when a change to the input data, the metrics or the probing makes journalled results stale.
-METHOD = 4
+METHOD = 5
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
-    ("folder", "shape", "safe", "causes"),
+    ("folder", "safe", "causes"),
     [
-        ("efficientnet", "3x3x224x224", {"fp16"}, {("fp32", "kernels")}),
-        ("efficientnet-cured", "3x3x224x224", {"fp32", "fp16"}, set()),
-        ("rec6", "2x3x48x320", set(), {("fp32", "kernels"), ("fp16", "internal_assert")}),
+        ("efficientnet", {"fp16"}, {("fp32", "kernels")}),
+        ("efficientnet-cured", {"fp32", "fp16"}, set()),
+        ("rec6", set(), {("fp32", "kernels"), ("fp16", "internal_assert")}),
     ],
 )
-def test_wrong_engines_are_caught_and_right_ones_raise_no_alarm(folder, shape, safe, causes):
+def test_wrong_engines_are_caught_and_right_ones_raise_no_alarm(folder, safe, causes):
     with tarfile.open(ROOT / "tests/data/gpu-measurements.tar.xz") as archive:
         archive.extractall(filter="data")
     result = shapesweep.load(folder)
-    assert {each for each in ("fp32", "fp16") if result.safe.check(shape, each)} == safe
+    asked = {each.lane.precision: each for each in reversed(result.findings.trials)}
+    assert {name for name, each in asked.items() if each.status == "verified"} == safe
     assert {(each.lane.precision, each.cause) for each in result.findings.trials if each.failed} == causes

@@ -114,6 +114,22 @@ def test_a_rerun_keeps_a_fault_of_the_data_at_every_shape(folder):
     assert "safe" not in folder.verdicts(1, 10, 20)
 
 
+def test_a_replay_with_another_flag_vouches_for_no_output(folder):
+    g, (quiet, loud) = Net(), (Net(prefix="then_"), Net(prefix="else_"))
+    flag, x = g.input("flag", [], onnx.TensorProto.BOOL), g.input("x", [1, "n", 16])
+    quiet.output(quiet.Mul(x, quiet.const(0.0)), 3, "a")
+    loud.output(loud.Sigmoid(x), 3, "b")
+    g.output(g.If(flag, then_branch=quiet.graph(), else_branch=loud.graph()), 3)
+    g.output(g.Tanh(x), 3, "second")
+    save(g)
+    folder.environment["FAULT"] = "x.size == 1 and not x.any()"
+    flags = ["--grid", "exact", "--probes", "12", "--max", "x:1x40x16"]
+    assert not folder.run(*flags, most=None).ok
+    folder.environment["FAULT"] = "False"
+    again = folder.run(*flags, "--precision", "fp16", "--value", "flag=1", most=None)
+    assert again.safe.check("x:1x40x16", "fp16").verdict == "builds"
+
+
 def test_a_mistaken_reference_is_not_held_against_the_engine(folder):
     g = Net()
     g.output(g.Sigmoid(g.dense(g.input("x", [1, "n", 16]), 16, 16)), 3)

@@ -105,11 +105,10 @@ def test_the_gate_given_to_show_outlasts_explain_and_fix(model):
     pytest.importorskip("tvm")
     run = sweep(model("layernorm_overflow"), max="2x8x32", **{**HALF, "precision": "fp32,fp16"})
     assert run.safe.check("2x8x32", "fp32")
-    cli_json("show", run.folder, "--tolerance", "1e-12")
-    shown = (run.folder / "report.html").read_text()
+    cli_json("show", run.folder, "--tolerance", "0.0123")
     assert explain(run.folder, progress=False).ok and fix(run.folder, progress=False).ok
-    assert (run.folder / "report.html").read_text() == shown
-    assert not shapesweep.SafeRanges.load(run.folder).check("2x8x32", "fp32")
+    assert "the gate is 0.0123" in (run.folder / "report.html").read_text()
+    assert shapesweep.SafeRanges.load(run.folder).tolerances["default"] == 0.0123
 
 
 def test_no_model_is_written_where_nothing_helps():

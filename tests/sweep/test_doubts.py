@@ -1,6 +1,7 @@
 """What proves nothing, or is wrong too often to be chance, is no pass."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto as T
 
@@ -87,6 +88,45 @@ def test_wrong_picks_are_caught_however_large_the_scores():
     for precision in ("fp32-strict", "fp32", "fp16"):
         wrong = sweep(nearest_code("wrong.onnx", 1), reference_model=right, precision=precision, **options)
         assert not wrong.safe.check("1x99x16")
+
+
+@pytest.mark.parametrize("forced", [1e3, 1e4])
+def test_a_pick_that_is_forced_does_not_make_wrong_ones_cheap(forced):
+    def best(name, sign):
+        g = Net()
+        scores = g.Mul(g.dense(g.Tanh(g.input("x", [1, "t", 16])), 16, 32), g.const(sign))
+        scores = g.Add(scores, g.const(np.float32(forced * (np.arange(32) == 0))))
+        g.nodes.append(onnx.helper.make_node("TopK", [scores, g.ints(4)], ["values", "picks"], axis=2))
+        g.output(g.Identity("picks"), 3, dtype=T.INT64)
+        return save(g, name)
+
+    right, options = best("right.onnx", 1.0), {"min": "1x20x16", "max": "1x200x16", "probes": 6, **CPU}
+    assert sweep(right, **options).safe.check("1x99x16")
+    assert (
+        sweep(best("wrong.onnx", -1.0), reference_model=right, **options).safe.check("1x99x16").verdict
+        == "unsafe"
+    )
+
+
+def test_pixels_that_stay_integers_must_be_equal():
+    def widened(name, off):
+        g = Net()
+        pixels = g.Cast(g.Transpose(g.input("x", [1, "t", 512], T.UINT8), perm=[0, 2, 1]), to=T.INT32)
+        added = g.Cast(g.const(np.float32(off * (np.arange(512) > 509))), to=T.INT32)
+        g.output(g.Add(g.Transpose(pixels, perm=[0, 2, 1]), added), 3, dtype=T.INT32)
+        return save(g, name)
+
+    options = {"max": "1x200x512", "probes": 6, "reference_model": widened("right.onnx", 0), **CPU}
+    assert sweep(widened("wrong.onnx", 100), **options).safe.check("1x99x512").verdict == "unsafe"
+
+
+def test_a_precision_that_was_too_coarse_is_verified_on_milder_data():
+    g = Net()
+    x = g.input("x", [1, "t", 64])
+    g.output(g.Sin(g.Mul(g.Tanh(x), g.Cast(g.dim(x, 1), to=T.FLOAT))), 3)
+    options = {"max": "1x250x64", "precision": "fp16", "probes": 6, **CPU}
+    assert list(sweep(save(g), **options).trials.cause) == ["precision"]
+    assert sweep("model.onnx", range="x=-0.01..0.01", **options).safe.check("1x200x64")
 
 
 def test_a_cast_to_integers_may_round_either_way():
