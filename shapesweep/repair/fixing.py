@@ -46,6 +46,7 @@ class Fix:
     It may be another `model`, other `profiles`, a `warm_up` call at that shape, other `settings`, or several of these.
     `status` is `verified`, or `builds` if no numbers were judged.
     `tried` gives the `remedy`, `changes` and `objection` of each that did not work.
+    `precision` is the one to ship, if another works without the cure, which could only slow it.
     """
 
     trial: str | None
@@ -58,6 +59,7 @@ class Fix:
     tried: tuple[dict[str, Any], ...] = ()
     warm_up: str | None = None
     settings: dict[str, str] | None = None
+    precision: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -71,6 +73,7 @@ class Fix:
         if len(self.changes) > _LISTED:
             details.append(f"And {len(self.changes) - _LISTED} more, which fix.json lists.")
         flag = " --accept-built" if self.status == "builds" else ""
+        flag += f" --precision {self.precision}" if self.precision else ""
         ship = self.run and f"shapesweep ship {shlex.quote(_near(self.run))} --out deploy{flag}"
         model = self.model and _near(self.model)
         sections = [
@@ -301,6 +304,8 @@ class _Fixer:
             and (others := _rows(self._findings, verifying.instead(self._findings, trial)))
         ):
             sentences.append("Or change nothing, and use the profiles that leave the harmful shapes out.")
+        targets = self._findings.safe.targets
+        working = (each.coverage == 1 for each in targets if each.precision != trial.lane.precision)
         return self._result(
             " ".join(filter(None, sentences)),
             model=self._delivered(cure.model),
@@ -310,6 +315,7 @@ class _Fixer:
             run=str(self._out(cure)),
             warm_up=cure.options.get("warm_up"),
             settings=_settings(cure),
+            precision=trial.lane.precision if any(working) and not cure.widens else None,
         )
 
     def _nothing_worked(self) -> str:

@@ -99,6 +99,13 @@ def test_run_names_the_factor_and_fix_ends_with_a_run_that_ships(
 
 
 @slow
+def test_the_precision_that_was_cured_is_the_one_to_ship(command):
+    fault = "kernels == 'eager' and precision == 'fp32'"
+    command(fault, "run", layers(), *FLAGS, "--precision", "fp16", "--probes", "4", KERNELS="1")
+    assert "--out deploy --precision fp32" in command(fault, "fix", "run", KERNELS="1").stdout
+
+
+@slow
 def test_a_second_fault_gets_a_second_cure(command):
     fault = "kernels == 'eager' or (precision == 'fp16' and 'Erf' in fused)"
     command(fault, "run", layers(), *FLAGS, "--precision", "fp16", "--probes", "4", KERNELS="1")
