@@ -359,9 +359,11 @@ class _Lane:
         if self.limits.mode != "auto" or self.asked is None:
             return self._job(profile, Purpose.ROW, self._is_thorough(profile))
         priced = profile in grid.pricing(self.space, self.asked)
-        return replace(
+        job = replace(
             self._job(profile, Purpose.ROW), timed=self._timed(profile, self.asked) if priced else ()
         )
+        # The asked engine has passed what failed elsewhere, and a row is not recommended until it has too.
+        return replace(job, suspects=(), owed=()) if self.works(self.asked) else job
 
     def undone(self, rows: int, late: bool) -> str:
         name = self.lane.name
