@@ -16,9 +16,9 @@ def tiny(shape):
     return shape[0] == 1 and max(shape[2:]) < 16
 
 
-def once(shapes):
+def once(now):
     marker = Path(os.environ["MEMORY_MARKER"])
-    due = len(shapes) == 3 and not marker.exists()
+    due = now and not marker.exists()
     if due:
         marker.touch()
     return due
@@ -30,7 +30,9 @@ FAULTS = {
     "low first": lambda shapes: shapes[0][2] < 16 and len(shapes) > 1,
     "cold": lambda shapes: len(shapes) == 1 and tiny(shapes[0]),
     "same twice": lambda shapes: len(shapes) > 1 and shapes[-1] == shapes[-2],
-    "once": once,
+    "once": lambda shapes: once(len(shapes) == 3),
+    "tiny first, once itself": lambda shapes: tiny(shapes[0]) and (not tiny(shapes[-1]) or once(True)),
+    "cold once": lambda shapes: once(tiny(shapes[0])),
     "pinned": lambda shapes: shapes[-1][0] > 1,  # Only on engines for the smallest images.
 }
 

@@ -146,7 +146,7 @@ class Benchmark:
         what = f"{profiles} profiles, the call-order fault {'found' if found else 'missed'}"
         yield f"GPU, YOLOv8n from the assumed minimum: {what}", "5 P", self.in_p(done, done.seconds)
         types = {each.name: each.dtype for each in safe.signature.inputs}
-        for target in safe.targets:
+        for target in (each for each in safe.targets if each.profiles):
             best, path = target.profiles[0], Build.of(safe, target, done.sweep.folder).model
             timings, shapes = speed.timings(target), safe.signature.shapes
             times, taken = bare.cost(

@@ -7,13 +7,35 @@ from collections.abc import Sequence
 
 from shapesweep.planning import call_order, probes
 from shapesweep.shapes import cases
-from shapesweep.shapes.profiles import Box, Point, Profile
+from shapesweep.shapes.profiles import Box, Point, Profile, volume
 from shapesweep.shapes.space import Space
 from shapesweep.store.trials import Call, CallOrder, Calls
 from shapesweep.sweep.contexts import Context
 from shapesweep.sweep.probe_pool import ProbePool
 
 _AFTER_WARM_UP = 5  # Ordinary shapes that must be right after it, besides those that showed the fault.
+_REPEATS = 2  # A call that is wrong by luck is seldom so this many times in a row.
+
+
+def after_first_shape(context: Context) -> Calls:
+    """If every fault so far came in contexts that began alike: that first call and a later one that it spoils.
+
+    The first call itself may be wrong only now and then, as when it reads memory that was never written.
+    """
+    seen = context.engine.evidence.calls
+    firsts = sorted({each.context[0].call for each in seen if each.failed_outright})
+    if context.engine.lane.stateless or len({each.point for each in firsts}) != 1:
+        return ()
+    first, flags = firsts[0], cases.flags(firsts[0].case)
+    right = {each.call for each in seen if each.status == "verified" and each.call.point != first.point}
+    if not (later := [each for each in sorted(right) if cases.flags(each.case) == flags]):
+        return ()
+    calls = first, sorted(later, key=lambda call: volume(call.point))[len(later) // 2]
+    for _ in range(_REPEATS):
+        context.renew()
+        if not [context.run(call) for call in calls][-1].failed_outright:
+            return ()
+    return calls
 
 
 class OrderSearch:

@@ -25,10 +25,9 @@ from shapesweep.shapes.profiles import Point, moved, volume
 from shapesweep.shapes.space import Space
 from shapesweep.store.statuses import Ending
 from shapesweep.store.trials import Call, CallOrder, Calls, Timing
-from shapesweep.sweep import agenda
+from shapesweep.sweep import agenda, order_faults
 from shapesweep.sweep.agenda import Setup
 from shapesweep.sweep.contexts import BuiltEngine, Context
-from shapesweep.sweep.order_faults import OrderSearch
 from shapesweep.sweep.probe_pool import ProbePool
 from shapesweep.sweep.services import Compiler
 
@@ -126,8 +125,10 @@ class Prober:
             self._top_up(fresh=not listed)
         if self._is_answered():
             return
+        if len(self._spoiled) == 1 or (self._intermittent and not self._spoiled):
+            self._spoiled = order_faults.after_first_shape(self._own) or self._spoiled
         if self._spoiled:
-            search = OrderSearch(self._own, self._pool, self._space, job.profile)
+            search = order_faults.OrderSearch(self._own, self._pool, self._space, job.profile)
             self.call_order = search.run(self._spoiled, job.thorough, [*job.harmful], self._one_kind())
         elif not (listed or self._intermittent or self._one_kind()):
             self._trace()

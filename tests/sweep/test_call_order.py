@@ -90,6 +90,18 @@ def test_a_fault_that_does_not_come_again_is_intermittent(swept):
     assert "intermittent" in result.safe.check("2x3x32x32").reason
 
 
+def test_a_first_call_that_is_wrong_at_times_is_left_out_if_it_spoils_later_ones(swept):
+    """As with YOLOv8n in fp16."""
+    result = swept("tiny first, once itself", "--jobs", "1")
+    assert set(result.trials.cause.dropna()) == {"call_order"}
+    assert [verdict(result, 1, size, size) for size in (8, 16)] == ["unsafe", "safe"]
+
+
+def test_and_is_intermittent_if_it_spoils_none(swept):
+    result = swept("cold once", "--jobs", "1")
+    assert set(result.trials.cause.dropna()) == {"intermittent"} and not result.ok
+
+
 def test_a_right_engine_is_confirmed_in_every_order(swept):
     result = swept("none", "--grid", "exact")
     (trial,) = result.findings.trials
