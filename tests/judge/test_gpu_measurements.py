@@ -1,4 +1,4 @@
-"""Raw measurements of pretrained models from TensorRT-RTX 1.6 on an H100. Any policy must judge them so."""
+"""Measurements from TensorRT-RTX 1.6 on an H100, to four digits. Any policy must judge them so."""
 
 import tarfile
 
@@ -9,17 +9,26 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize(
-    ("folder", "safe", "causes"),
+    ("folder", "verified", "causes"),
     [
+        ("yolov8n", {"fp32", "fp16"}, set()),
+        ("minilm", {"fp32", "fp16"}, set()),
+        ("rec", {"fp32"}, {("fp16", "precision")}),
+        ("silero6", {"fp32"}, {("fp16", "precision")}),
         ("efficientnet", {"fp16"}, {("fp32", "kernels")}),
         ("efficientnet-cured", {"fp32", "fp16"}, set()),
         ("rec6", set(), {("fp32", "kernels"), ("fp16", "internal_assert")}),
+        # In fp16 no call came after the harmful first one, so these calls can blame only the kernels.
+        ("yolov8n-from-32", set(), {("fp32", "call_order"), ("fp16", "kernels")}),
+        ("gated_depthwise", set(), {("fp32", "kernels")}),
+        ("pooled_head", set(), {("fp16", "mismatch")}),
+        ("first_shape", set(), {("fp32", "call_order")}),
     ],
 )
-def test_wrong_engines_are_caught_and_right_ones_raise_no_alarm(folder, safe, causes):
+def test_wrong_engines_are_caught_and_right_ones_raise_no_alarm(folder, verified, causes):
     with tarfile.open(ROOT / "tests/data/gpu-measurements.tar.xz") as archive:
         archive.extractall(filter="data")
     result = shapesweep.load(folder)
     asked = {each.lane.precision: each for each in reversed(result.findings.trials)}
-    assert {name for name, each in asked.items() if each.status == "verified"} == safe
+    assert {name for name, each in asked.items() if each.status == "verified"} == verified
     assert {(each.lane.precision, each.cause) for each in result.findings.trials if each.failed} == causes
