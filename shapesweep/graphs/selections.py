@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from shapesweep.graphs.walking import Index, attribute, reads
+from shapesweep.graphs.walking import Index, attribute, reads, subgraphs
 
 _CHOOSERS = ("TopK", "ArgMax", "ArgMin", "NonMaxSuppression")
 _ROUNDERS = (
@@ -83,6 +83,11 @@ def _truncates(node: NodeProto) -> bool:
     return node.op_type == "Cast" and attribute(node, "to", 1) in _WHOLE
 
 
+def _may_widen(node: NodeProto) -> bool:
+    casts = node.op_type in ("Cast", "CastLike", "DequantizeLinear") and not _truncates(node)
+    return casts or any(_may_widen(each) for graph in subgraphs(node) for each in graph.node)
+
+
 def _from_floats(graph: GraphProto, index: Index) -> set[str]:
     """The tensors that rounding can reach. Sizes and masks are compared and rounded too, but exactly."""
     types = {v.name: v.type.tensor_type.elem_type for v in graph.input if v.name not in index.constants}
@@ -90,11 +95,10 @@ def _from_floats(graph: GraphProto, index: Index) -> set[str]:
     # Pixels and quantised weights are exact until they become floats.
     narrow = _downstream(graph, {name for name, kind in types.items() if kind in _NARROW})
     widened = {
-        node.output[0]
+        name
         for node in graph.node
-        if node.op_type in ("Cast", "CastLike", "DequantizeLinear")
-        and node.input[0] in narrow
-        and not _truncates(node)
+        if _may_widen(node) and not narrow.isdisjoint(reads(node))
+        for name in node.output
     }
     return _downstream(graph, {name for name, kind in types.items() if kind not in _WHOLE} | widened)
 

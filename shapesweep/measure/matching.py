@@ -1,6 +1,6 @@
 """Compares all outputs of a probe, allowing for the near-ties that rounding may break either way.
 
-A swap is never free. It costs the gap between the reference's own scores, over how far the best of them stand out,
+A swap is never free. It costs the gap between the reference's own scores, over how far the pick stands out,
 and that cost is held to the same gate as any other error.
 """
 
@@ -121,17 +121,30 @@ def _with_blindness(measurement: Measurement, blind: str) -> Measurement:
     return replace(measurement, blind=blind)
 
 
-def _scale(scores: np.ndarray, picks: int) -> float:
-    """The most that a row's middle pick leads the middle one of those after it: what a pick at random would cost."""
-    rows = scores.reshape(-1, scores.shape[-1]) if scores.size else np.zeros((1, 1))
-    finite = np.isfinite(rows)
-    unmasked = finite & (np.abs(rows) < MASKED)
-    counted = unmasked if 10 * unmasked.sum() > finite.sum() else finite
-    ranked = np.sort(np.where(counted, -rows, np.inf))[counted.any(1)]
-    count = np.isfinite(ranked).sum(1, keepdims=True)
-    rank = np.minimum(picks, count - 1) // 2
-    pick, middle = (np.take_along_axis(ranked, each, 1) for each in (rank, (rank + count) // 2))
-    return float((middle - pick).max(initial=0)) or float(np.abs(middle).max(initial=0)) or 1.0
+def _scales(choice: Choice) -> np.ndarray:
+    """What a pick at random would cost, for each pick: its lead over the middle of its row, or the usual lead.
+
+    The usual one is a median, which neither a forced pick nor a tail of ties sets.
+    """
+    assert choice.scores is not None and choice.chosen is not None
+    if not choice.chosen.size:
+        return np.ones(choice.chosen.shape)
+    scores = choice.scores.astype(np.float64)
+    finite = np.isfinite(scores)
+    unmasked = finite & (np.abs(scores) < MASKED)
+    counted = np.where(unmasked if 10 * unmasked.sum() > finite.sum() else finite, scores, np.nan)
+    leads = np.abs(np.take_along_axis(counted, choice.chosen.astype(np.int64), -1) - _middle(counted))
+    rows = _middle(np.where(leads > 0, leads, np.nan))
+    if (rows := rows[rows > 0]).size:
+        return np.fmax(leads, np.quantile(rows, 0.9, method="lower"))
+    known = counted[np.isfinite(counted)]
+    return np.full(leads.shape, (known.size and np.ptp(known)) or 1.0)
+
+
+def _middle(rows: np.ndarray) -> np.ndarray:
+    """The lower median of what is not NaN."""
+    rank = np.maximum((~np.isnan(rows)).sum(-1, keepdims=True) - 1, 0) // 2
+    return np.take_along_axis(np.sort(rows), rank, -1)
 
 
 def _index_gap(choice: Choice, got: np.ndarray) -> float:
@@ -142,9 +155,7 @@ def _index_gap(choice: Choice, got: np.ndarray) -> float:
     if not ((picks >= 0) & (picks < choice.scores.shape[-1])).all() or (np.diff(np.sort(picks)) == 0).any():
         return 1.0
     theirs, ours = (np.take_along_axis(choice.scores, i.astype(np.int64), -1) for i in (picks, choice.chosen))
-    gap = np.abs(np.where(theirs == ours, 0, theirs - ours)).max() / _scale(
-        choice.scores, choice.chosen.shape[-1]
-    )
+    gap = (np.abs(np.where(theirs == ours, 0, theirs - ours)) / _scales(choice)).max()
     return float(gap) if gap < 1 else 1.0
 
 
@@ -176,9 +187,9 @@ def _aligned(
         name: want.astype(np.result_type(got, want) if got.dtype.kind != "V" else want.dtype)
         for name, (got, want) in tables.items()
     }
-    worst, scale = 0.0, 1.0 if choice.scores is None else _scale(choice.scores, count)
+    worst, scales = 0.0, np.ones((1, count)) if choice.scores is None else _scales(choice).reshape(-1, count)
     for group in range(groups):
-        found = _match(got_rows[group], want_rows[group], *_standing(choice, group, count, scale))
+        found = _match(got_rows[group], want_rows[group], *_standing(choice, group, count, scales[group]))
         if found is None:
             return None
         partners, gap = found
@@ -217,27 +228,30 @@ def _features(tables: Sequence[tuple[np.ndarray, ...]]) -> tuple[np.ndarray, np.
     return np.concatenate(sides[0], -1), np.concatenate(sides[1], -1)
 
 
-def _standing(choice: Choice, group: int, count: int, scale: float) -> tuple[np.ndarray, np.ndarray, int]:
-    """Each pick's score and its lead over the first runner-up, both over their scale; and how many may go."""
+def _standing(
+    choice: Choice, group: int, count: int, scales: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """What each pick costs in the place of each other, and when it is lost to a runner-up; and how many may go."""
     assert choice.chosen is not None
     if choice.scores is None:
-        return np.zeros(count), np.zeros(count), int(count * _LOST_SHARE)
+        return np.zeros((count, count)), np.zeros(count), int(count * _LOST_SHARE)
     scores = choice.scores.reshape(-1, choice.scores.shape[-1])[group].astype(np.float64)
     picked = choice.chosen.reshape(-1, count)[group]
-    scores = np.nan_to_num(scores / scale, posinf=1e9, neginf=-1e9)
-    lead = scores[picked] - np.delete(scores, picked).max(initial=-math.inf)
-    return scores[picked], lead, min(math.ceil(count * _LOST_SHARE), len(scores) - count)
+    scores = np.nan_to_num(scores, posinf=1e39, neginf=-1e39)
+    moves = np.abs(scores[picked, None] - scores[picked]) / scales[:, None]
+    lead = (scores[picked] - np.delete(scores, picked).max(initial=-math.inf)) / scales
+    return np.minimum(moves, 1e9), lead, min(math.ceil(count * _LOST_SHARE), len(scores) - count)
 
 
 def _match(
-    got: np.ndarray, want: np.ndarray, score: np.ndarray, lead: np.ndarray, spare: int
+    got: np.ndarray, want: np.ndarray, moves: np.ndarray, lead: np.ndarray, spare: int
 ) -> tuple[np.ndarray, float] | None:
     """For each reference row its engine row, or -1 if it was lost at the cut; and what that all costs."""
     if abs(len(got) - len(want)) > spare:
         return None
     squares = (want**2).sum(1)[:, None] + (got**2).sum(1) - 2 * want @ got.T
     apart = np.sqrt(np.maximum(squares, 0))
-    moved = np.abs(score[:, None] - np.resize(score, len(got)))
+    moved = moves[:, np.arange(len(got)) % len(want)]
     cost = apart + moved + 1e-9 * np.abs(np.arange(len(want))[:, None] - np.arange(len(got)))
     partners = np.full(len(want), -1)
     rows, columns = np.arange(len(want)), np.arange(len(got))

@@ -33,7 +33,8 @@ def after_first_shape(context: Context) -> Calls:
     calls = first, sorted(later, key=lambda call: volume(call.point))[len(later) // 2]
     for _ in range(_REPEATS):
         context.renew()
-        if not [context.run(call) for call in calls][-1].failed_outright:
+        last = [context.run(call) for call in calls][-1]
+        if last.status != "inaccurate" or last.doubtful:
             return ()
     return calls
 

@@ -90,22 +90,32 @@ def test_wrong_picks_are_caught_however_large_the_scores():
         assert not wrong.safe.check("1x99x16")
 
 
-@pytest.mark.parametrize("forced", [1e3, 1e4])
-def test_a_pick_that_is_forced_does_not_make_wrong_ones_cheap(forced):
-    def best(name, sign):
-        g = Net()
-        scores = g.Mul(g.dense(g.Tanh(g.input("x", [1, "t", 16])), 16, 32), g.const(sign))
-        scores = g.Add(scores, g.const(np.float32(forced * (np.arange(32) == 0))))
-        g.nodes.append(onnx.helper.make_node("TopK", [scores, g.ints(4)], ["values", "picks"], axis=2))
-        g.output(g.Identity("picks"), 3, dtype=T.INT64)
-        return save(g, name)
+RANKED = {
+    "forced": (4, lambda g, z: g.Add(z, g.const(np.float32(1e3 * (np.arange(200) == 0))))),
+    "forced as far as a mask": (4, lambda g, z: g.Add(z, g.const(np.float32(1e4 * (np.arange(200) == 0))))),
+    "small, and mostly 0": (100, lambda g, z: g.Mul(g.Relu(g.Sub(z, g.const(0.8))), g.const(1e-3))),
+    "large, and mostly at a floor": (100, lambda g, z: g.Max(g.Add(z, g.const(100.0)), g.const(100.8))),
+    "large, and mostly at a cap": (4, lambda g, z: g.Min(g.Add(z, g.const(100.0)), g.const(99.7))),
+    "sorted sigmoids": (200, lambda g, z: g.Sigmoid(g.Sub(g.Mul(z, g.const(8.0)), g.const(12.0)))),
+    "sorted probabilities": (200, lambda g, z: g.Softmax(g.Mul(z, g.const(10.0)), axis=2)),
+}
 
-    right, options = best("right.onnx", 1.0), {"min": "1x20x16", "max": "1x200x16", "probes": 6, **CPU}
-    assert sweep(right, **options).safe.check("1x99x16")
-    assert (
-        sweep(best("wrong.onnx", -1.0), reference_model=right, **options).safe.check("1x99x16").verdict
-        == "unsafe"
-    )
+
+def ranked(name, scores, sign=1.0):
+    (count, shaped), g = RANKED[scores], Net()
+    z = g.Mul(g.dense(g.Tanh(g.input("x", [1, "t", 16])), 16, 200), g.const(sign))
+    g.nodes.append(onnx.helper.make_node("TopK", [shaped(g, z), g.ints(count)], ["values", "picks"], axis=2))
+    g.output(g.Identity("picks"), 3, dtype=T.INT64)
+    return save(g, name)
+
+
+@pytest.mark.parametrize("scores", RANKED)
+def test_wrong_picks_are_caught_and_right_ones_pass_however_the_scores_lie(scores):
+    right, options = ranked("right.onnx", scores), {"min": "1x4x16", "max": "1x40x16", "probes": 4, **CPU}
+    precision = "fp16" if "sorted" in scores else "fp32"
+    assert sweep(right, precision=precision, **options).safe.check("1x20x16")
+    wrong = sweep(ranked("wrong.onnx", scores, -1.0), reference_model=right, precision=precision, **options)
+    assert wrong.safe.check("1x20x16").verdict == "unsafe"
 
 
 def test_pixels_that_stay_integers_must_be_equal():
