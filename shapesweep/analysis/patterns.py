@@ -85,12 +85,16 @@ def _by_size(axes: Sequence[str], wrong: set[Point], right: set[Point]) -> str:
     return ""
 
 
+def _untried(wrong: int, right: int) -> str:
+    return f" (the next size tried, {right}, is right)" if abs(wrong - right) > 1 else ""
+
+
 def _sizes(axis: str, bad: set[int], good: set[int]) -> str:
     if len(bad) > 2:
         if min(bad) > max(good):
-            return f"{axis} is {min(bad)} or more"
+            return f"{axis} is {min(bad)} or more{_untried(min(bad), max(good))}"
         if max(bad) < min(good):
-            return f"{axis} is {max(bad)} or less"
+            return f"{axis} is {max(bad)} or less{_untried(max(bad), min(good))}"
         for period in range(2, 65):
             residues = frozenset(size % period for size in bad)
             repeats = len(bad) > 4 and max(bad) - min(bad) >= 2 * period and len(bad) >= 2 * len(residues)

@@ -105,7 +105,7 @@ class Recipe:
     def companions(self, sizes: Mapping[str, int], case: str) -> list[str]:
         """The cases that must be run beside this one.
 
-        Patterns follow one another until any two rows have differed. A lone padded row hides what is wrong at its end,
+        Patterns follow one another until any two rows have differed. A padded row hides what is wrong at its end,
         and a whole one hides an engine that takes no notice of the lengths.
         """
         if case.startswith(SAMPLE) or cases.padding(case) or cases.source(case)[1]:
@@ -120,8 +120,9 @@ class Recipe:
             role, shape = self.roles[tensor.name], tensor.shape(sizes)
             if role.kind == "length" and role.axes:
                 found.append(cases.with_padding(case, cases.PADDED))
-            elif role.kind in ("mask", "padding") and math.prod(shape) > 1:
-                hidden = self._kept(shape, case).max() < shape[-1]
+                found += [cases.with_padding(case, cases.UNPADDED)] if math.prod(shape) > 1 else []
+            elif role.kind in ("mask", "padding") and math.prod(shape) > 1 and not pattern:
+                hidden = self._kept(shape, case).min() < shape[-1] or (pattern == 0 and shape[-1] > 1)
                 found += [cases.with_padding(case, cases.UNPADDED)] if hidden else []
         return list(dict.fromkeys(found))
 
@@ -190,8 +191,6 @@ class Recipe:
             return rng.uniform(*span, shape)
         if span:
             return rng.integers(math.ceil(span[0]), math.floor(span[1]), shape, endpoint=True)
-        if role.kind in ("mask", "padding") and cases.padding(case) == cases.UNPADDED:
-            return np.full(shape, role.kind == "mask")
         return _marked(self._integers(role, shape, sizes, case, rng), role, rng)
 
     def _integers(
@@ -223,7 +222,7 @@ class Recipe:
 
     def _lengths(self, rows: int, size: int, case: str) -> np.ndarray:
         """Seeded by the sizes and the draw alone, so that masks and lengths agree."""
-        if size < 2:
+        if size < 2 or cases.padding(case) == cases.UNPADDED:
             return np.full(rows, size)
         rng = np.random.default_rng([self.seed, rows, size, cases.split(case)[1]])
         kinds = {role.kind for role in self.roles.values()}

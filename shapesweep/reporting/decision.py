@@ -49,6 +49,8 @@ def _figures(each: SafeProfile) -> tuple[str, str, str]:
 def _verdict(findings: Findings, target: Target) -> str:
     """Of a precision with no profile."""
     own, standing = findings.trials_of(target), findings.standing(target)
+    if standing.condemnation and not any(each.failed for each in own):
+        return "too coarse" if standing.condemnation.cause == "precision" else "not cleared"
     if standing.condemnation or any(each.status == "inaccurate" for each in own):
         return "too coarse" if any(each.cause == "precision" for each in own) else "wrong"
     if target.provisional or any(each.attempt.ended == "begun" for each in own):
@@ -132,6 +134,16 @@ def reason(findings: Findings) -> list[str]:
     least = min((own[-1][-2] for own in timed if own), default=math.inf)
     slower = target and any(row[-2] > least for row in target.profiles[0].timings[-1:])
     return [f"Deploy {target.precision}, {why}."] if target and slower else []
+
+
+def not_cleared(findings: Findings) -> list[str]:
+    """Why a precision is ruled out though none of its engines failed."""
+    hazards = (
+        (target, findings.standing(target).condemnation)
+        for target in findings.safe.targets
+        if not any(each.failed for each in findings.trials_of(target))
+    )
+    return [f"Not {target.precision}: {hazard.reason}." for target, hazard in hazards if hazard]
 
 
 def prices(findings: Findings) -> list[str]:
@@ -227,4 +239,6 @@ def next_step(findings: Findings, folder: Path) -> str:
         elif built and sum(bool(each.profiles) for each in findings.safe.targets) > 1:
             flags += f" (takes {target.precision})"
         steps.insert(0, f"shapesweep ship {run} --out deploy{flags}")
+    if any("Raise --max-builds" in each for each in findings.history.undone):
+        steps.insert(0, "a larger --max-builds, to cover more")
     return "; or ".join(steps) or f"shapesweep show {run} --verbose"

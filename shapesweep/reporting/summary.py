@@ -90,7 +90,12 @@ def render(findings: Findings, folder: Path) -> str:
     needed = [*(_wrapped(each, lines=3) for each in needed if each), *_found(findings)]
     needed += [
         _wrapped(each, lines=3)
-        for each in (*decision.retrained(findings), *decision.memory(findings), *limits[:2])
+        for each in (
+            *decision.not_cleared(findings),
+            *decision.retrained(findings),
+            *decision.memory(findings),
+            *limits[:2],
+        )
     ]
     needed += map(_wrapped, [*decision.reason(findings), *decision.strength(findings)])
     wanted = [*decision.prices(findings), *wording.undone(findings), *wording.cautions(findings), *limits[2:]]

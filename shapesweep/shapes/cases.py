@@ -1,7 +1,7 @@
 """The names of a probe's data. A probe is a point and a case.
 
 A case is a setting of the flags, as `use_cache=1`, or one of the user's samples, as `sample 3`. `unpadded` after the
-flags asks for a lone row with nothing masked out, `padded` for lengths of which none is whole, and `arranged` for a
+flags asks for rows that are all whole, and `padded` for lengths of which none is. `arranged` after that asks for a
 batch made of a few distinct rows, with a number for each pattern after the first.
 Then `@` and an id may name the data of another sweep, and a last
 suffix such as `#2` asks for fresh data of the same kind.
@@ -16,6 +16,7 @@ SAMPLE = "sample "
 UNPADDED, PADDED = "unpadded", "padded"
 ARRANGED, POOLED_ROWS = "arranged", 3
 REPEATED = 9  # The draw with which a sequence repeats a shape.
+_KINDS = re.compile(rf"(?:^|,)(?:({UNPADDED}|{PADDED})(?:,{ARRANGED}[0-9]*)?|{ARRANGED}[0-9]*)$")
 
 
 def redrawn(case: str, draw: int) -> str:
@@ -40,17 +41,22 @@ def with_source(case: str, data: str) -> str:
 
 
 def with_padding(case: str, kind: str) -> str:
-    return redrawn(f"{flags(case)},{kind}".removeprefix(","), split(case)[1])
+    return redrawn(_joined(flags(case), kind, pattern(case)), split(case)[1])
+
+
+def _joined(flags: str, padding: str, pattern: int | None) -> str:
+    rows = "" if pattern is None else f"{ARRANGED}{pattern or ''}"
+    return ",".join(filter(None, (flags, padding, rows)))
 
 
 def padding(case: str) -> str:
     """`unpadded` or `padded`, if it is either."""
-    last = split(source(case)[0])[0].rpartition(",")[2]
-    return last if last in (UNPADDED, PADDED) else ""
+    found = _KINDS.search(split(source(case)[0])[0])
+    return (found and found[1]) or ""
 
 
 def arranged(case: str, pattern: int = 0) -> str:
-    return f"{flags(case)},{ARRANGED}{pattern or ''}".removeprefix(",")
+    return _joined(flags(case), "", pattern)
 
 
 def pattern(case: str) -> int | None:
@@ -62,13 +68,14 @@ def pattern(case: str) -> int | None:
 def pool_of(case: str) -> str | None:
     """For an arranged case, the one whose rows it takes."""
     own, data = source(case)
-    return None if pattern(case) is None else with_source(redrawn(flags(own), split(own)[1]), data)
+    plain = redrawn(_joined(flags(own), padding(own), None), split(own)[1])
+    return None if pattern(case) is None else with_source(plain, data)
 
 
 def flags(case: str) -> str:
     """Its setting of the flags. A sample brings its own."""
     own = split(source(case)[0])[0]
-    return "" if own.startswith(SAMPLE) else re.sub(rf"(^|,)({UNPADDED}|{PADDED}|{ARRANGED}[0-9]*)$", "", own)
+    return "" if own.startswith(SAMPLE) else _KINDS.sub("", own)
 
 
 def of_values(given: Mapping[str, Sequence[float]]) -> str:

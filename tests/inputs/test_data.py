@@ -58,13 +58,15 @@ def test_masks_are_padded_and_never_empty():
         assert mask.all() == (seq == 1)
 
 
-@pytest.mark.parametrize("case", ["", "#3", "cache=1", "cache=1#3"])
-def test_a_lone_row_that_is_padded_is_also_run_whole(case):
-    made, lone = recipe(text), {"batch": 1, "seq": 64}
+@pytest.mark.parametrize("case", ["", "#3", "cache=1", "cache=1#3", "arranged", "cache=1,arranged#3"])
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_rows_that_are_padded_are_also_run_whole(case, rows):
+    made, lone = recipe(text), {"batch": rows, "seq": 64}
     (other,) = made.companions(lone, case)
-    assert (cases.flags(other), cases.split(other)[1]) == cases.split(case)
+    assert (cases.flags(other), cases.split(other)[1]) == (cases.flags(case), cases.split(case)[1])
+    assert cases.pattern(other) == cases.pattern(case)
     assert made.feeds(lone, other)["attention_mask"].all() and not made.companions(lone, other)
-    assert not made.companions({"batch": 2, "seq": 64}, case) + made.companions({"batch": 1, "seq": 1}, case)
+    assert not made.companions({"batch": rows, "seq": 1}, case)
     assert not replace(made, values={"attention_mask": (1, 0)}).companions(lone, case)
 
 

@@ -175,6 +175,26 @@ def test_a_model_that_needs_a_whole_row_is_verified_all_the_same():
     assert all(result.safe.check(f"n={n},t={t}") for n in (1, 2) for t in range(1, 51))
 
 
+@pytest.mark.parametrize(("rows", "size"), [(2, 32), (3, 64), (6, 96)])
+def test_a_fault_in_the_last_token_of_the_last_row_shows_at_one_round_shape(rows, size):
+    """That row has one token in a padded batch, and attention over one token hides any fault in its scores."""
+
+    def masked(name, factor):
+        g = Net()
+        x, mask = g.input("x", ["n", "t", 8]), g.input("attention_mask", ["n", "t"], T.INT64)
+        kept = g.Cast(mask, to=T.FLOAT)
+        there = g.Cast(
+            g.ReduceMin(g.Cast(g.Equal(g.Shape(mask), g.ints(rows, size)), to=T.INT64)), to=T.FLOAT
+        )
+        last = g.Slice(kept, g.ints(-1, -1), g.ints(2**30, 2**30), g.ints(0, 1))
+        scale = g.Add(g.const(1.0), g.Mul(g.Mul(last, there), g.const(factor)))
+        g.output(g.Mul(g.Tanh(x), g.Unsqueeze(g.Mul(kept, scale), g.ints(2))), 3)
+        return save(g, name)
+
+    options = {"max": "n=6,t=96", "reference_model": masked("right.onnx", 0.0), **CPU}
+    assert sweep(masked("wrong.onnx", 0.5), **options).safe.check(f"n={rows},t={size}").verdict == "unsafe"
+
+
 def test_a_fault_at_the_end_of_a_lone_row_shows_at_one_round_shape():
     def masked(name, factor):
         g = Net()
