@@ -368,7 +368,7 @@ class _Lane:
     def undone(self, rows: int, late: bool) -> str:
         name = self.lane.name
         if self.spent:
-            return f"{name}: the search stopped at {len(self.trials)} builds. Raise --max-builds to go on."
+            return f"{name}: the search stopped at {counted(len(self.trials), 'build')}. Raise --max-builds to go on."
         if rows and late:
             flag = f"--max-builds {len(self.trials) + rows}"
             return f"{name}: the grid has {counted(rows, 'more row')}, which {flag} builds."

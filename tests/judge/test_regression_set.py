@@ -128,7 +128,7 @@ def test_a_replay_with_another_flag_vouches_for_no_output(folder):
     folder.environment["FAULT"] = "False"
     again = folder.run(*flags, "--precision", "fp16", "--value", "flag=1", most=None)
     assert again.safe.check("x:1x40x16", "fp16").verdict == "builds"
-    assert "fp32 not cleared" in " ".join(str(again).split()) and "Not fp32: trial" in str(again)
+    assert "fp32 not cleared" in " ".join(str(again).split()) and "Not fp32: in trial" in str(again)
 
 
 def test_a_mistaken_reference_is_not_held_against_the_engine(folder):
