@@ -3,14 +3,14 @@
 The tests put this file among the adapters of a copy of the package. The expression may use:
 
 - the first input `x`, and the profile's `least`, `opt` and `most` shapes of it;
-- the `precision`, and `luck`, which is uniform and differs at each call;
+- the `precision`, and `luck`, which is uniform, and never low at two calls in a row;
 - the `kernels`, which with KERNELS set are "none" and "eager";
 - the `operators`, and in `fused` those of the nodes whose result is no output.
 """
 
+import itertools
 import json
 import os
-import random
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,8 @@ import onnx
 
 from shapesweep.backends.adapters.onnxruntime import OnnxRuntime, OnnxRuntimeEngine
 from shapesweep.backends.protocol import Refusal
+
+CALLS = itertools.count()
 
 
 class Engine(OnnxRuntimeEngine):
@@ -41,7 +43,11 @@ class Engine(OnnxRuntimeEngine):
 
     def infer(self, feeds):
         (outputs,) = super().infer(feeds).values()
-        names = {**self.known, "x": next(iter(feeds.values())), "luck": random.SystemRandom().random()}
+        names = {
+            **self.known,
+            "x": next(iter(feeds.values())),
+            "luck": (os.getpid() + next(CALLS)) * 0.618034 % 1,
+        }
         results = {}
         for kernels in self.kernels:
             wrong = self.is_model and eval(os.environ["FAULT"], {**names, "kernels": kernels})

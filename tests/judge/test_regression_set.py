@@ -96,7 +96,7 @@ def test_a_fault_on_one_call_in_twenty_leaves_nothing_to_deploy(folder, stateful
     assert "intermittent" in set(result.trials.cause) and not result.ok
 
 
-def test_a_fault_on_one_call_in_a_hundred_is_not_cured_by_luck(folder):
+def test_a_fault_that_comes_by_luck_is_replayed_a_thousand_times(folder):
     folder.model(rows=8)
     folder.environment["FAULT"] = "luck < 0.1"
     assert "intermittent" in set(folder.run(most=None).trials.cause)
