@@ -30,6 +30,7 @@ _WHOLE = (
     TensorProto.INT64,
     TensorProto.UINT64,
 )
+_CASTS = ("Cast", "CastLike", "DequantizeLinear")
 _RELABELS = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
@@ -83,9 +84,20 @@ def _truncates(node: NodeProto) -> bool:
     return node.op_type == "Cast" and attribute(node, "to", 1) in _WHOLE
 
 
-def _may_widen(node: NodeProto) -> bool:
-    casts = node.op_type in ("Cast", "CastLike", "DequantizeLinear") and not _truncates(node)
-    return casts or any(_may_widen(each) for graph in subgraphs(node) for each in graph.node)
+def _widened(graph: GraphProto, narrow: set[str]) -> set[str]:
+    """The tensors that follow from these after a cast to floats."""
+    narrow, floats = _downstream(graph, narrow), set[str]()
+    for node in graph.node:
+        if node.op_type in _CASTS and node.input[0] in narrow and not _truncates(node):
+            floats.update(node.output)
+        for inner in subgraphs(node):
+            carried = () if narrow.isdisjoint(node.input) else inner.input
+            own = _widened(inner, narrow | {value.name for value in carried})
+            outputs = zip(
+                node.output[::-1], inner.output[::-1], strict=False
+            )  # A loop's first is its condition.
+            floats.update(name for name, value in outputs if value.name in own)
+    return _downstream(graph, floats)
 
 
 def _from_floats(graph: GraphProto, index: Index) -> set[str]:
@@ -93,14 +105,8 @@ def _from_floats(graph: GraphProto, index: Index) -> set[str]:
     types = {v.name: v.type.tensor_type.elem_type for v in graph.input if v.name not in index.constants}
     types |= {name: each.data_type for name, each in index.constants.items() if len(each.dims) > 1}
     # Pixels and quantised weights are exact until they become floats.
-    narrow = _downstream(graph, {name for name, kind in types.items() if kind in _NARROW})
-    widened = {
-        name
-        for node in graph.node
-        if _may_widen(node) and not narrow.isdisjoint(reads(node))
-        for name in node.output
-    }
-    return _downstream(graph, {name for name, kind in types.items() if kind not in _WHOLE} | widened)
+    widened = _widened(graph, {name for name, kind in types.items() if kind in _NARROW})
+    return _downstream(graph, {name for name, kind in types.items() if kind not in _WHOLE}) | widened
 
 
 def fixed_outputs(graph: GraphProto, inputs: Collection[str]) -> tuple[str, ...]:
