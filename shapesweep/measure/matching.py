@@ -17,6 +17,7 @@ from shapesweep.store.trials import Measurement
 
 _LOST_SHARE = 0.05  # Of the rows: how many may change places with runners-up at the cut.
 _MOST_ROWS = 4096
+_MOST_LEAD = 15  # Times the spread of the scores: ten standard deviations.
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -124,7 +125,8 @@ def _with_blindness(measurement: Measurement, blind: str) -> Measurement:
 def _scales(choice: Choice) -> np.ndarray:
     """What a pick at random would cost, for each pick: its lead over the middle of its row, or the usual lead.
 
-    The usual one is a median, which neither a forced pick nor a tail of ties sets.
+    Probabilities differ by ratios, so any lead counts. Among other scores a far greater one than their spread is an
+    offset, which says nothing of the order of those that share it.
     """
     assert choice.scores is not None and choice.chosen is not None
     if not choice.chosen.size:
@@ -133,12 +135,16 @@ def _scales(choice: Choice) -> np.ndarray:
     finite = np.isfinite(scores)
     unmasked = finite & (np.abs(scores) < MASKED)
     counted = np.where(unmasked if 10 * unmasked.sum() > finite.sum() else finite, scores, np.nan)
-    leads = np.abs(np.take_along_axis(counted, choice.chosen.astype(np.int64), -1) - _middle(counted))
-    rows = _middle(np.where(leads > 0, leads, np.nan))
-    if (rows := rows[rows > 0]).size:
-        return np.fmax(leads, np.quantile(rows, 0.9, method="lower"))
-    known = counted[np.isfinite(counted)]
-    return np.full(leads.shape, (known.size and np.ptp(known)) or 1.0)
+    apart = np.abs(counted - _middle(counted))
+    leads, spread = np.take_along_axis(apart, choice.chosen.astype(np.int64), -1), _usual(apart) or 1.0
+    probabilities = not ((counted < 0) | (counted > 1)).any()
+    return np.fmax(leads, _usual(leads) or spread).clip(0, np.inf if probabilities else _MOST_LEAD * spread)
+
+
+def _usual(gaps: np.ndarray) -> float:
+    """The median in the wider rows, which neither an outlier nor a tail of ties sets. 0 if all are ties."""
+    rows = _middle(np.where(gaps > 0, gaps, np.nan))
+    return float(np.quantile(rows[rows > 0], 0.9, method="lower")) if (rows > 0).any() else 0.0
 
 
 def _middle(rows: np.ndarray) -> np.ndarray:

@@ -96,6 +96,10 @@ RANKED = {
     "small, and mostly 0": (100, lambda g, z: g.Mul(g.Relu(g.Sub(z, g.const(0.8))), g.const(1e-3))),
     "large, and mostly at a floor": (100, lambda g, z: g.Max(g.Add(z, g.const(100.0)), g.const(100.8))),
     "large, and mostly at a cap": (4, lambda g, z: g.Min(g.Add(z, g.const(100.0)), g.const(99.7))),
+    "at a cap, with one far below": (
+        4,
+        lambda g, z: g.Sub(g.Min(z, g.const(-0.3)), g.const(np.float32(1e3 * (np.arange(200) == 0)))),
+    ),
     "sorted sigmoids": (200, lambda g, z: g.Sigmoid(g.Sub(g.Mul(z, g.const(8.0)), g.const(12.0)))),
     "sorted probabilities": (200, lambda g, z: g.Softmax(g.Mul(z, g.const(10.0)), axis=2)),
 }
@@ -115,6 +119,22 @@ def test_wrong_picks_are_caught_and_right_ones_pass_however_the_scores_lie(score
     precision = "fp16" if "sorted" in scores else "fp32"
     assert sweep(right, precision=precision, **options).safe.check("1x20x16")
     wrong = sweep(ranked("wrong.onnx", scores, -1.0), reference_model=right, precision=precision, **options)
+    assert wrong.safe.check("1x20x16").verdict == "unsafe"
+
+
+@pytest.mark.parametrize("count", [3, 10])
+def test_picks_that_share_a_bonus_must_keep_their_order(count):
+    def best(name, sign):
+        g, favoured = Net(), np.arange(200) < 3
+        z = g.dense(g.Tanh(g.input("x", [1, "t", 16])), 16, 200)
+        z = g.Add(g.Mul(z, g.const(np.where(favoured, sign, 1.0))), g.const(1000.0 * favoured))
+        g.output(g.TopK(z, g.ints(count), axis=2, n_out=2)[1], 3, dtype=T.INT64)
+        return save(g, name)
+
+    options = {"min": "1x4x16", "max": "1x40x16", "probes": 4, "precision": "fp32", **CPU}
+    right = best("right.onnx", 1.0)
+    assert sweep(right, **options).safe.check("1x20x16")
+    wrong = sweep(best("wrong.onnx", -1.0), reference_model=right, **options)
     assert wrong.safe.check("1x20x16").verdict == "unsafe"
 
 
