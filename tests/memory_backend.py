@@ -24,6 +24,12 @@ def once(now):
     return due
 
 
+def but_the_third():
+    with open(os.environ["MEMORY_MARKER"], "ab") as tally:
+        tally.write(b".")
+        return tally.tell() != 3
+
+
 FAULTS = {
     "none": lambda shapes: False,
     "tiny first": lambda shapes: tiny(shapes[0]) and not tiny(shapes[-1]),
@@ -32,6 +38,7 @@ FAULTS = {
     "same twice": lambda shapes: len(shapes) > 1 and shapes[-1] == shapes[-2],
     "once": lambda shapes: once(len(shapes) == 3),
     "tiny first, once itself": lambda shapes: tiny(shapes[0]) and (not tiny(shapes[-1]) or once(True)),
+    "tiny first, mostly": lambda shapes: tiny(shapes[0]) and not tiny(shapes[-1]) and but_the_third(),
     "cold once": lambda shapes: once(tiny(shapes[0])),
     "pinned": lambda shapes: shapes[-1][0] > 1,  # Only on engines for the smallest images.
 }

@@ -146,6 +146,12 @@ class Trial:
         return self.cause == "intermittent" or (self.flaky and self.status == "crashed")
 
     @property
+    def unsteady(self) -> bool:
+        """A call that is no harmful first one came and went. So the cause that was found may be luck too."""
+        shapes = (point for point, each in self.by_shape.items() if each.rule == "intermittent")
+        return any(not (self.call_order and self.call_order.harmful.holds(point)) for point in shapes)
+
+    @property
     def condemns(self) -> bool:
         """Its fault has nothing to do with the profile, so no other profile is a cure."""
         ours = self.cause in ("precision", "conversion", "intermittent")

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shapesweep
+from shapesweep.judge import policy
 from shapesweep.planning import call_order, sequences
 from shapesweep.shapes.profiles import Box
 from shapesweep.store.trials import Call
@@ -100,6 +101,13 @@ def test_a_first_call_that_is_wrong_at_times_is_left_out_if_it_spoils_later_ones
 def test_and_is_intermittent_if_it_spoils_none(swept):
     result = swept("cold once", "--jobs", "1")
     assert set(result.trials.cause.dropna()) == {"intermittent"} and not result.ok
+
+
+def test_a_later_call_that_came_and_went_is_not_cleared_by_one_replay(swept):
+    """Bad luck can look like a harmful first call."""
+    result = swept("tiny first, mostly", "--jobs", "1")
+    assert set(result.trials.cause.dropna()) == {"call_order"}
+    assert result.safe.targets[0].profiles[0].calls >= policy.REPLAYS
 
 
 def test_a_right_engine_is_confirmed_in_every_order(swept):
