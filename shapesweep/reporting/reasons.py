@@ -60,7 +60,7 @@ def of(
 def _calls(findings: Findings, verdict: Verdict, shape: str) -> Iterator[dict[str, Any]]:
     """Those of the deciding trial: at the shape; or else its failures; or else at the nearest shapes."""
     signature = findings.plan.signature
-    point = signature.point(signature.read(text.resolve(shape, signature)))
+    point = signature.point(text.sizes_of(shape, signature))
     for trial in (each for each in (*findings.trials, *findings.earlier) if each.id == verdict.trial):
         made = trial.evidence.shapes
         nearest = sorted(made, key=lambda each: distance(each, point))[:_LISTED]

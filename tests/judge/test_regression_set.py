@@ -157,8 +157,8 @@ def test_a_static_model_gets_a_hundred_calls(folder):
 def test_why_gives_the_rule_and_the_calls(folder):
     folder.environment["FAULT"] = "x.shape[1] == 5"
     folder.run("--max-builds", "8", most=12)
-    asked = ["check", "run", "--why", "--shape", "1x5x16", "1x12x16", "1x99x16"]
-    wrong, right, outside = (
+    asked = ["check", "run", "--why", "--shape", "1x5x16", "1x99x16", "--shape", "n=12"]
+    wrong, outside, right = (
         each["why"][0] for each in json.loads(folder.cli(*asked, "--json").stdout)["shapes"]
     )
     assert [each["rule"] for each in (wrong, right, outside)] == ["failed", "matched", "outside"]
