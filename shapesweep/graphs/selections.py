@@ -93,9 +93,7 @@ def _widened(graph: GraphProto, narrow: set[str]) -> set[str]:
         for inner in subgraphs(node):
             carried = () if narrow.isdisjoint(node.input) else inner.input
             own = _widened(inner, narrow | {value.name for value in carried})
-            outputs = zip(
-                node.output[::-1], inner.output[::-1], strict=False
-            )  # A loop's first is its condition.
+            outputs = zip(node.output, inner.output[-len(node.output) :], strict=False)
             floats.update(name for name, value in outputs if value.name in own)
     return _downstream(graph, floats)
 

@@ -137,7 +137,7 @@ def _scales(choice: Choice) -> np.ndarray:
     counted = np.where(unmasked if 10 * unmasked.sum() > finite.sum() else finite, scores, np.nan)
     apart = np.abs(counted - _middle(counted))
     leads, spread = np.take_along_axis(apart, choice.chosen.astype(np.int64), -1), _usual(apart) or 1.0
-    probabilities = not ((counted < 0) | (counted > 1)).any()
+    probabilities = not ((counted < 0) | (counted > 100)).any()  # Or their sums, or percentages.
     return np.fmax(leads, _usual(leads) or spread).clip(0, np.inf if probabilities else _MOST_LEAD * spread)
 
 

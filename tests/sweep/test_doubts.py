@@ -102,6 +102,7 @@ RANKED = {
     ),
     "sorted sigmoids": (200, lambda g, z: g.Sigmoid(g.Sub(g.Mul(z, g.const(8.0)), g.const(12.0)))),
     "sorted probabilities": (200, lambda g, z: g.Softmax(g.Mul(z, g.const(10.0)), axis=2)),
+    "sorted percentages": (200, lambda g, z: g.Mul(g.Softmax(g.Mul(z, g.const(10.0))), g.const(100.0))),
 }
 
 
