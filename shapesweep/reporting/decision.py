@@ -211,9 +211,8 @@ def retrained(findings: Findings) -> list[str]:
         if all(said)
         else " The engine differs from its own model too."
     )
-    return [
-        f"With no engine involved, the model is {error(findings.plan.moved)} away from --reference-model.{engine}"
-    ]
+    moved = f"the model is {error(findings.plan.moved)} away from --reference-model"
+    return [f"Over whole outputs, with no engine involved, {moved}.{engine}"]
 
 
 def next_step(findings: Findings, folder: Path) -> str:
