@@ -43,7 +43,7 @@ def of(trials: Iterable[Trial]) -> list[Regression]:
     found = []
     for trial in (each for each in trials if each.decision.witnesses):
         by_call = {each.call: each for each in reversed(trial.decision.witnesses)}
-        times = policy.REPLAYS if trial.by_luck or trial.unsteady else 1
+        times = policy.REPLAYS if trial.by_luck else 1
         found += [Regression(trial, each, times=times) for each in by_call.values()]
         if not trial.lane.stateless and not trial.decision.plain:
             found += [Regression(trial, by_call[calls[-1]], calls) for calls in trial.failing_sequences]

@@ -142,12 +142,9 @@ class Trial:
 
     @property
     def by_luck(self) -> bool:
-        """Nothing that was seen decides whether a call fails."""
-        return self.cause == "intermittent" or (self.flaky and self.status == "crashed")
-
-    @property
-    def unsteady(self) -> bool:
-        """A call that is no harmful first one came and went. So the cause that was found may be luck too."""
+        """A failure came and went, other than at a harmful first shape. A cause that was found may be luck too."""
+        if self.cause == "intermittent" or (self.flaky and self.status == "crashed"):
+            return True
         shapes = (point for point, each in self.by_shape.items() if each.rule == "intermittent")
         return any(not (self.call_order and self.call_order.harmful.holds(point)) for point in shapes)
 
