@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import heapq
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,15 +12,14 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from shapesweep.errors import UsageError, unknown
-from shapesweep.shapes import codec, text
+from shapesweep.shapes import codec, padding, text
 from shapesweep.shapes.axes import Misfit, Signature, Tensor
-from shapesweep.shapes.profiles import Box, Point, Profile, at_most, moved
+from shapesweep.shapes.profiles import Box, Point, Profile, at_most
 from shapesweep.shapes.rules import Condition, Demand, Envelope, Rule
 
 FORMAT = 2
 Answer = Literal["safe", "builds", "unknown", "unsafe"]  # From best to worst.
 VERDICTS = get_args(Answer)
-_PADDING_STEPS = 5000
 
 
 @dataclass(frozen=True)
@@ -324,49 +321,18 @@ class SafeRanges:
         )
 
     def padded(self, point: Point, given: Mapping[str, int], targets: Sequence[Target]) -> Point | None:
-        """Best-first search upwards, by volume, over the sizes that each axis allows.
-
-        A cache is never padded, and an empty axis stays empty.
-        """
+        """The smallest usable point that holds the `given` sizes."""
         rules = [self.model_rule, *(target.builder_rule for target in targets)]
         conditions = [*self.envelope.conditions]
         conditions += [each for rule in rules if rule and rule.confirmed for each in rule.conditions]
-
-        def upwards(axis: int, start: int, stop: int) -> int | None:
-            name = self.signature.axes[axis]
-            own = [each for each in conditions if each.axes == (name,)]
-            return next((n for n in range(start, stop + 1) if all(c.holds({name: n}) for c in own)), None)
 
         def will_do(candidate: Point) -> bool:
             sizes = self.signature.sizes(candidate)
             large_enough = all(sizes[axis] >= size for axis, size in given.items())
             return large_enough and self.check_point(candidate, targets).usable
 
-        queue: list[tuple[int, Point, Point]] = []
-        for each in targets[0].profiles if targets else ():
-            low, high = each.profile.box
-            ends = zip(self.signature.axes, point, high, strict=True)
-            high = tuple(
-                most if size and a not in self.signature.caches else min(size, most) for a, size, most in ends
-            )
-            first = [upwards(axis, max(size, low[axis]), high[axis]) for axis, size in enumerate(point)]
-            starts = [p for p in (*each.passed, high) if at_most(point, p) and Box(low, high).holds(p)]
-            starts += [] if None in first else [tuple(first)]  # type: ignore[arg-type]
-            queue += [(math.prod(start), start, high) for start in starts]
-        heapq.heapify(queue)
-        seen: set[tuple[Point, Point]] = set()
-        while queue and len(seen) < _PADDING_STEPS:
-            _, candidate, high = heapq.heappop(queue)
-            if (candidate, high) in seen:
-                continue
-            seen.add((candidate, high))
-            if will_do(candidate):
-                return candidate
-            for axis, size in enumerate(candidate):
-                if (larger := upwards(axis, size + 1, high[axis])) is not None:
-                    grown = moved(candidate, axis, larger)
-                    heapq.heappush(queue, (math.prod(grown), grown, high))
-        return next((p for _, p, _ in sorted(queue)[:_PADDING_STEPS] if will_do(p)), None)
+        profiles = [(each.profile.box, each.passed) for each in targets[0].profiles] if targets else []
+        return padding.smallest(self.signature, point, profiles, conditions, will_do)
 
 
 def sha256(path: str | os.PathLike[str]) -> str:

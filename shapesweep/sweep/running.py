@@ -24,6 +24,7 @@ from shapesweep.store.journal import Journal
 from shapesweep.store.sweeps import History
 from shapesweep.sweep import lanes, preparation, resources, schedule
 from shapesweep.sweep.plans import PlanMaker
+from shapesweep.sweep.rule_finder import RuleFinder
 
 
 def run(
@@ -58,8 +59,9 @@ def run(
 
 
 def _sweep(here: resources.Resources, journal: Journal, like: History | None) -> None:
-    backends, maker = here.backends(), PlanMaker(here, journal)
-    maker.join_names(backends)
+    backends, rules = here.backends(), RuleFinder(here, journal)
+    rules.join_names(backends)
+    maker = PlanMaker(here, journal, rules)
     resumed = journal.latest and journal.latest.digest == here.prepared.digest
     if not (
         resumed or like or here.cluster or here.options.engine or backends[0].capabilities.ignores_profiles
@@ -69,7 +71,7 @@ def _sweep(here: resources.Resources, journal: Journal, like: History | None) ->
     if journal.history().undone != ():
         folders.withdraw_answer(here.folder)
     folders.drop_old_models(here.folder, journal.plan)
-    journal.end(schedule.Queue(here, journal, maker.request, like, maker.prebuild).run())
+    journal.end(schedule.Queue(here, journal, rules.request, like, maker.prebuild).run())
 
 
 def _published(journal: Journal, options: Options) -> Findings:
@@ -104,9 +106,9 @@ def dry_run(options: Options, launcher: Launcher | None = None) -> DryRun:
         tempfile.TemporaryDirectory() as folder,
         resources.opened(model, options, Path(folder), launcher) as here,
     ):
-        planner = PlanMaker(here, None)
-        rule = planner.model_rules().rule
-        space = Space(planner.request.signature, planner.envelope([rule]), [rule])
-    profiles = grid.plan(options.grid, planner.request, space, options.levels)[: options.max_builds]
+        rules = RuleFinder(here, None)
+        rule = rules.model_rules().rule
+        space = Space(rules.request.signature, rules.envelope([rule]), [rule])
+    profiles = grid.plan(options.grid, rules.request, space, options.levels)[: options.max_builds]
     precisions = lanes.precisions(options.precision, model.model.native)
     return DryRun(space.signature, precisions, tuple(profiles), tuple(here.notes))
