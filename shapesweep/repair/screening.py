@@ -48,7 +48,7 @@ class Candidate:
 
 
 def screen(session: RepairSession, candidates: Sequence[Candidate], activity: str) -> list[str]:
-    """What speaks against each, from one build and the calls that failed. Raises Spent."""
+    """What speaks against each, from one build and the calls that failed, or else one at opt. Raises Spent."""
     made = session.side_by_side(candidates, Attempt, partial(_prepared, session), activity)
     trials = [judge([replace(each, experiment="")], session.screening_plan) for each in made]
     unproven = "it proves nothing about the output that was wrong"
@@ -83,7 +83,7 @@ def _prepared(session: RepairSession, candidate: Candidate, folder: Path) -> Cal
         session.prepared.reference,
         session.scene.recipe,
         replace(session.options.build, **options),
-        Probing(count=3, latency=session.symptom.stage == "time"),
+        Probing(count=1, latency=session.symptom.stage == "time"),
     )
     lane = replace(lane, cannot_run=lane.cannot_run or session.machine.cannot_run)
     replays = () if lane.stateless or candidate.profile else experiments.failing(trial)
