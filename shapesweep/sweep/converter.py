@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Mapping
@@ -67,8 +68,8 @@ class Converter:
 
     def _convert(self, lane: Lane, target: Path, log: Path | None) -> None:
         # Written aside, since weights may make it two files that must appear together.
-        partial = self._host.scratch / f"converting-{target.parent.name}"
-        partial.mkdir(exist_ok=True)
+        partial = Path(tempfile.mkdtemp(dir=self._host.scratch), target.parent.name)
+        partial.mkdir()
         convolutions = ARITHMETICS[lane.yardstick.arithmetic].convolutions
         try:
             with self._host.worker(Files, log)() as worker:

@@ -1,6 +1,7 @@
 """From a wrong engine, through its factor and its cure, to a shipped one that is right."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,16 @@ def test_an_engine_that_cannot_be_loaded_starts_no_search_and_one_barrier_cures_
     fixed = json.loads(command(fault, "fix", "run", "--json", **more).stdout)
     assert fixed["settings"] is None and len(fixed["changes"]) == 1
     assert shapesweep.load(fixed["run"]).findings.wholly_verified
+
+
+@slow
+def test_cures_that_are_tried_side_by_side_each_convert_their_own_model(command, package):
+    fault = "'Erf' in fused and precision == 'fp16'"
+    command(fault, "run", layers(), *FLAGS[:2], *FLAGS[4:], "--precision", "fp16", "--probes", "4")
+    Path("sitecustomize.py").write_text("import os\nos.sched_getaffinity = lambda pid: set(range(8))\n")
+    path = os.pathsep.join(map(str, (package, Path.cwd())))
+    fixed = json.loads(command(fault, "fix", "run", "--json", PYTHONPATH=path).stdout)
+    assert fixed["status"] == "verified" and "Erf_3_o0" in fixed["changes"][0]
 
 
 @slow
