@@ -217,7 +217,8 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
 
 
 def _memory(attempts: Sequence[Attempt], plan: Plan) -> int | None:
-    weights = max(each.weights_bytes or each.engine_bytes or 0 for each in attempts)
+    """The file stands for the weights only if no build told their size. A replay builds nothing."""
+    weights = max(each.weights_bytes or 0 for each in attempts) or max(e.engine_bytes or 0 for e in attempts)
     contexts = [each.device_bytes for each in attempts if each.device_bytes is not None]
     return weights + max(contexts) + sum(plan.tensor_bytes(attempts[0].profile.max)) if contexts else None
 

@@ -169,3 +169,10 @@ def test_a_call_that_was_wrong_after_others_is_cleared_only_by_the_same_sequence
     spoiled = attempt_of("a", 0, 100, probes=(*small, *drawn(9, 50)))
     others = [attempt_of("b", 0, 50, probes=tuple(calls)) for calls in (large + small, small + large)]
     assert [verdicts([spoiled, each], 9, plan=plan) for each in others] == [["unsafe"], ["safe"]]
+
+
+def test_a_replay_adds_nothing_to_an_engine_s_memory():
+    built = attempt_of("t", 1, 8, {8: 0}, engine_bytes=9000, weights_bytes=1000, device_bytes=500)
+    replayed = replace(built, weights_bytes=None)
+    assert judge([built, replayed], PLAN).memory == judge([built], PLAN).memory
+    assert judge([replayed], PLAN).memory == judge([built], PLAN).memory + 8000
