@@ -77,4 +77,5 @@ class LiveStatus:
         with self._lock:
             self._told[name, kind] += 1
             if self._told[name, kind] <= most:
-                self._progress.tell(line)
+                # The first build is told as soon as it is saved, which may be before its trial begins.
+                (self._progress.tell_once if kind == "built" else self._progress.tell)(line)

@@ -23,7 +23,7 @@ class Progress:
 
     def __init__(self, shown: bool) -> None:
         self.shown, self.terminal = shown, shown and sys.stderr.isatty()
-        self._begun, self._said = time.monotonic(), ""
+        self._begun, self._said, self._told = time.monotonic(), "", set[str]()
 
     def say(self, activity: str) -> None:
         if activity != self._said:
@@ -33,6 +33,11 @@ class Progress:
     def tell(self, line: str) -> None:
         if self.shown:
             tqdm.write(printable(line), sys.stderr)
+
+    def tell_once(self, line: str) -> None:
+        if line not in self._told:
+            self._told.add(line)
+            self.tell(line)
 
     @contextmanager
     def bar(self, unit: str) -> Iterator[Bar]:

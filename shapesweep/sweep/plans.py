@@ -69,7 +69,7 @@ class PlanMaker:
                 if not journal.begun:
                     journal.begin(replace(plan, id=name))
                     journal.add(attempt)
-                    self._here.progress.tell(live_status.builds(lane.precision, plan.signature, profile))
+                    self._here.progress.tell_once(live_status.builds(lane.precision, plan.signature, profile))
 
         attempt = Attempt(
             name, lane.backend, lane.precision, profile, gpu=lane.gpu, thorough=True, ended="begun"
