@@ -51,6 +51,7 @@ def test_an_entry_or_its_planted_copy(stem):
         "fp32",
         "--probe-budget",
         "3",
+        *("--backend", "auto", "--shape-mode", "auto") * stem.startswith("deconv"),  # Its spec asks for TVM.
         *fewer,
     )
     print(done.stdout or done.stderr)
