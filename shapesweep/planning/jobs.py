@@ -84,6 +84,7 @@ class Limits:
     keeps_engines: bool = False
     own_timeout: bool = False  # The user set it, so a time-out is a failure like any other.
     own_opt: bool = False
+    workers: int = 1  # Jobs that may run side by side.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Track:
     """One lane of a sweep as it stands. `given` are its first profiles, and `exactly` the calls that some repeat.
 
     `made` counts this sweep's jobs by key and purpose, and `lost` are the trials whose kept engine is gone.
+    `suspect_starts` has, by trial, the first shapes that may have spoiled a context. It is known before the trial ends.
     """
 
     standing: Standing
@@ -101,6 +103,7 @@ class Track:
     made: Counter[tuple[tuple[str, str], Purpose]] = field(default_factory=Counter)
     lost: Collection[str] = ()
     places: Mapping[Profile, Sequence[int]] = field(default_factory=dict)
+    suspect_starts: Mapping[str, Collection[Point]] = field(default_factory=dict)
 
     @property
     def lane(self) -> Lane:

@@ -45,22 +45,28 @@ def next_jobs(
         for track in tracks
     ]
     busy = {job.key for job in running}
-    urgent = [job for job in alternate(*(lane.urgent() for lane in lanes)) if job.key not in busy]
+    needs = {lane: lane.urgent() for lane in lanes}
+    urgent = [job for job in alternate(*needs.values()) if job.key not in busy]
     urgent = sorted(
         {job.key: job for job in reversed(urgent)}.values(), key=lambda job: (-job.purpose, urgent.index(job))
     )
     settled = not urgent and all(job.purpose == Purpose.ROW for job in running)
     late = limits.seconds is not None and spare >= limits.seconds
     rows = {lane: lane.rows() for lane in lanes}
-    offered = (map(lane.row, own[: min(lane.room(), _OFFERED)]) for lane, own in rows.items())
-    waiting = [] if late else list(alternate(*offered))
+    offered = {
+        lane: [] if late else list(map(lane.row, own[: min(lane.room(), _OFFERED)]))
+        for lane, own in rows.items()
+    }
+    waiting = list(alternate(*offered.values()))
     count = 0 if late else sum(min(len(own), lane.room()) for lane, own in rows.items())
     seconds = costs.seconds(waiting[0]) * count if waiting else 0.0
     seconds = min(seconds, (limits.seconds or math.inf) - spare + costs.build) if waiting else 0.0
     # Rows would take cores from the confirmations, unless those only build or the rows are all that was asked.
     eager = limits.mode != "auto" or all(track.lane.cannot_run for track in tracks)
+    share = limits.workers // len(lanes)
+    early = (own[: lane.idle(needs[lane], share)] for lane, own in offered.items())
     return Schedule(
-        [*urgent, *(waiting if settled or eager else ())],
+        [*urgent, *(waiting if settled or eager else alternate(*early))],
         len(urgent) + count,
         seconds + sum(map(costs.seconds, urgent)),
         settled,
@@ -85,16 +91,22 @@ class _Lane:
         self.track, self.limits, self.standing, self.lane = track, limits, track.standing, track.lane
         self.plan, self.space = track.standing.plan, track.space
         self.trials = {trial.profile: trial for trial in self.standing.trials}
+        self.begun = {job.profile for job in running if not job.experiment} - self.trials.keys()
+        self.under_way, self.running = running, {job.trial for job in running}
+        self.asked: Profile | None = None  # The first profile, as --memory and a bad corner leave it.
+        self.spent = False
         self.follow_ups = {
             t.profile: jobs for t in self.standing.trials if (jobs := list(self._follow_up(t)))
         }
-        self.begun = {job.profile for job in running if not job.experiment} - self.trials.keys()
-        self.running = {job.trial for job in running}
-        self.asked: Profile | None = None  # The first profile, as --memory and a bad corner leave it.
-        self.spent = False
 
     def room(self) -> int:
         return max(self.limits.builds - len(self.trials) - len(self.begun), 0)
+
+    def idle(self, urgent: Sequence[Job], share: int) -> int:
+        """How much of its `share` of the workers is left for rows. None is, until only replays remain."""
+        jobs = {job.key: job for job in (*urgent, *self.under_way)}.values()
+        answered = all(job.purpose in (Purpose.ROW, Purpose.CLEARING) for job in jobs)
+        return max(share - len(jobs), 0) if answered else 0
 
     def is_open(self, profile: Profile) -> bool:
         trial = self.trials.get(profile)
@@ -113,7 +125,15 @@ class _Lane:
             exactly=track.exactly.get(profile) or None, place=track.place(profile) or 0,
             timed=self._timed(profile, profile) if thorough else (),
         )  # fmt: skip
-        return job.with_debts(self.standing)
+        job = job.with_debts(self.standing)
+        return replace(job, harmful=(*job.harmful, *self._suspect_starts()))
+
+    def _suspect_starts(self) -> list[Box]:
+        """Of the asked profile, until its trial has told which first shapes do harm."""
+        if self.asked is None or self.asked not in self.begun:
+            return []
+        starts = self.track.suspect_starts.get(self.track.id(self.asked), ())
+        return [Box(each, each) for each in sorted(starts)]
 
     def _timed(self, profile: Profile, like: Profile) -> tuple[tuple[int, ...], ...]:
         served = [row[:-1] for row in sorted(self.plan.traffic, key=lambda row: -row[-1])]
@@ -225,7 +245,14 @@ class _Lane:
                     return
                 self.space = self.space.within(asked.box)
         self.asked = asked
-        self.need([asked], likely=True)
+        # Running down a bad corner takes as long as confirming the profile above it, so they go side by side.
+        raised = self._raised(self._suspect_starts()) if self.limits.mode == "auto" else None
+        self.need([asked, raised] if raised else [asked], likely=True)
+
+    def _raised(self, bad: Sequence[Box]) -> Profile | None:
+        assert self.asked is not None
+        box = goals.above_corner(self.space, bad, self.plan)
+        return Profile(box.min, self.space.snap(self.asked.opt, box) or box.max, box.max) if box else None
 
     def _bytes(self, profile: Profile) -> tuple[float, float]:
         if sum(self.plan.tensor_bytes(profile.max)) > (self.plan.memory_limit or 0):
@@ -254,11 +281,10 @@ class _Lane:
             *self.standing.harmful,
             *(Box(point, point) for each in own for point in each.points(*FAILING)),
         ]
-        if not self.works(self.asked) and (box := goals.above_corner(self.space, bad, self.plan)):
-            raised = Profile(box.min, self.space.snap(self.asked.opt, box) or box.max, box.max)
+        if not self.works(self.asked) and (raised := self._raised(bad)):
             self.need([raised], likely=True)
             if self.works(raised):
-                self.asked, self.space = raised, self.space.within(box)
+                self.asked, self.space = raised, self.space.within(raised.box)
         self.need(self.track.given[1:] if self.space is self.track.space else ())
         hints = self._promising()
         # Where every profile gives the same engine, a narrower one helps only by leaving wrong shapes out.

@@ -185,21 +185,26 @@ class Context:
             self.drop()
         return probe
 
-    def timing(self, call: Call) -> Timing | None:
-        """With the GPU quiet. Its runs are not judged, so the context is not used again until it is renewed."""
-        engine = self.engine
-        with (
-            engine.references.use(engine.plan.signature.sizes(call.point), call.case) as answer,
-            suppress(Failed),
-        ):
-            if answer.value:
-                worker = self.load()
-                self.calls += (call,)
+    def timings(self, calls: Calls) -> list[Timing]:
+        """With the GPU quiet. Its runs are not judged, so the next call is on a fresh context."""
+        engine, timeout, found = self.engine, self._host.timeout, list[Timing]()
+        with ExitStack() as stack, suppress(Failed):
+            stored = {}
+            for call in calls:
+                sizes = engine.plan.signature.sizes(call.point)
+                if reference := stack.enter_context(engine.references.use(sizes, call.case)).value:
+                    worker, stored[call.point] = self.load(), reference
+                    self.calls += (call,)
+                    with self._gpu.take():  # Kernels are compiled while the others still work.
+                        worker.within(timeout).probe(reference)
+            if stored:
                 with self._gpu.take(alone=True):
-                    return Timing(call.point, *worker.within(self._host.timeout).time(answer.value))
+                    for point, reference in stored.items():
+                        found.append(Timing(point, *worker.within(timeout).time(reference)))
         if self.worker and self.worker.spent:
             self.drop()
-        return None
+        self.renew()
+        return found
 
     def _compared(self, probe: Probe, worker: Worker[Compiler], reference: Path, source: Source) -> Probe:
         """Passes on noise that was measured elsewhere, or on pooled rows. It fails only against this very call's."""

@@ -28,7 +28,7 @@ from shapesweep.store.trials import Call, CallOrder, Calls, Timing
 from shapesweep.sweep import agenda, order_faults
 from shapesweep.sweep.agenda import Setup
 from shapesweep.sweep.contexts import BuiltEngine, Context
-from shapesweep.sweep.probe_pool import ProbePool
+from shapesweep.sweep.probe_pool import ProbePool, Work
 from shapesweep.sweep.services import Compiler
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ _WORTH_A_LOAD = 4  # A context is renewed only once it has worked this many time
 class Prober:
     """What was measured is in `engine`, whatever happens. `ended` says how probing ended.
 
-    `tell` is called once a few shapes are right, and once one is wrong.
+    `tell` is called once a few shapes are right, once one is wrong, and once there are `suspect_starts`.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Prober:
         helpers = max(engine.host.jobs // len(setup.plan.lanes) - 1, 1)
         helped = (job.thorough or job.purpose == Purpose.CLEARING) and not job.lane.stateless
         self._pool = ProbePool(self._own, cache, helpers if helped else 0)
-        self._tell, self._told = tell, set[bool]()
+        self._tell, self._told = tell, set[tuple[bool, bool]]()
         self._passed: dict[Point, bool] = {}
         self._proved: set[Point] = set()  # Without those that passed a check that could not fail.
         self._done: set[Call] = set()
@@ -100,19 +100,18 @@ class Prober:
         if runs and not job.lane.cannot_run:
             own.load()
             self._probe_all()
-            if not any(each.failure for each in self._engine.log):
-                self.timings += filter(None, (own.timing(Call(point, self._flags[0])) for point in job.timed))
         if own.worker:
             own.worker.within(host.timeout).release()
 
     def _probe_all(self) -> None:
         job, box = self._job, self._job.profile.box
         listed = job.exactly is not None or bool(self._setup.probing.count)
-        jobs = [
+        jobs: list[Work] = [
             partial(self._follow, calls, time.monotonic() + _CHEAP * self._setup.probing.seconds)
             for calls in self._agenda.sequences
         ]
         jobs += [partial(self._replay, calls) for calls in job.replays]
+        jobs += [self._time] * bool(job.timed)
         planned = (call.point for calls in self._agenda.sequences for call in calls)
         mix = Mix(self._space, box, self._setup.recipe.seed, planned) if job.thorough and not listed else None
         name = f"{job.lane.precision} shapes" if mix else ""
@@ -159,6 +158,10 @@ class Prober:
         context.renew()
         made = [context.run(call) for call in calls]
         self._settle(context, [each.call.point for each in made])
+
+    def _time(self, context: Context) -> None:
+        if not any(each.failure for each in self._engine.log):
+            self.timings = context.timings(tuple(Call(point, self._flags[0]) for point in self._job.timed))
 
     def _is_answered(self) -> bool:
         """An experiment asks only whether the fault is still there, and not for its cause."""
@@ -309,6 +312,11 @@ class Prober:
                 yield waiting.popleft()
         yield from waiting
 
+    def suspect_starts(self) -> set[Point]:
+        """The first shape of each context that went wrong, once the shape of a call alone cannot explain that."""
+        calls = self._engine.evidence.calls if self._spoiled or self._intermittent else ()
+        return {each.context[0].call.point for each in calls if each.failed_outright}
+
     def saw_fault(self) -> bool:
         return any(each.status in FAILING for each in self._engine.evidence.calls)
 
@@ -331,8 +339,9 @@ class Prober:
                 context.renew()
             pending += [each.call.point for each in map(context.run, need.calls) if each.status != "verified"]
         good = all(self._passed.values())
-        if good not in self._told and (not good or len(self._passed) >= _TELLING):
-            self._told.add(good)
+        news = good, bool(self._spoiled or self._intermittent)
+        if news not in self._told and (not good or len(self._passed) >= _TELLING):
+            self._told.add(news)
             self._tell()
 
     def _next_need(self, point: Point) -> Need | None:

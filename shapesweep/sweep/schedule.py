@@ -19,7 +19,7 @@ from shapesweep.planning import grid, traffic
 from shapesweep.planning.jobs import Costs, Job, Limits, Purpose, Track
 from shapesweep.planning.planner import Schedule, next_jobs
 from shapesweep.shapes import cases
-from shapesweep.shapes.profiles import Profile
+from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.shapes.request import Request
 from shapesweep.shapes.space import Space
 from shapesweep.shapes.text import counted
@@ -50,7 +50,7 @@ def setup_of(here: Resources, plan: Plan, history: History | None = None, run: P
     )  # fmt: skip
 
 
-def _limits(options: Options, mode: str) -> Limits:
+def _limits(options: Options, mode: str, workers: int) -> Limits:
     lifted = mode != "auto" or options.max_builds or options.time_budget
     return Limits(
         mode,
@@ -61,6 +61,7 @@ def _limits(options: Options, mode: str) -> Limits:
         options.keep_engines,
         own_timeout=options.timeout is not None,
         own_opt=bool(options.opt),
+        workers=workers,
     )
 
 
@@ -107,12 +108,13 @@ class Queue:
                 [file for each in others for own in each.samples for file in own.files.values()]
             )
             self._attempt = ClusterRunner(here.cluster, self._local, setup, here.folder).attempt
-        self._limits = _limits(options, "like" if like else options.grid)
+        self._limits = _limits(options, "like" if like else options.grid, here.at_once)
         self._known = {trial.id: trial for own in judge_all(history) for trial in own}
         self._own: dict[Lane, dict[str, Trial]] = {lane: {} for lane in self._plan.lanes}
         self._made: Counter[tuple[tuple[str, str], Purpose]] = Counter()
         self._running: dict[Future[None], Job] = {}
         self._begun: dict[tuple[str, str], float] = {}
+        self._starts: Mapping[str, set[Point]] = {}  # As the planner last saw them.
         self._tracks = []
         for lane in self._plan.lanes:
             space, exactly = (
@@ -136,11 +138,12 @@ class Queue:
             kept = any(map(self._journal.has_engine, trial.attempts))
             return self._limits.keeps_engines and bool(trial.attempt.engine_bytes) and not kept
 
-        tracks = []
+        tracks, self._starts = [], dict(self._local.suspect_starts)
         for track in self._tracks:
             own = list(self._own[track.lane].values())
             standing = Standing(self._plan, track.lane, own, self._known.values())
-            tracks.append(replace(track, standing=standing, lost={each.id for each in own if lost(each)}))
+            gone = {each.id for each in own if lost(each)}
+            tracks.append(replace(track, standing=standing, lost=gone, suspect_starts=self._starts))
         return tracks
 
     def run(self) -> tuple[str, ...]:
@@ -195,8 +198,9 @@ class Queue:
             raise Stopped
 
     def _collect(self) -> int:
+        """Waits for news, and returns how many jobs have ended. On Windows, Ctrl-C cannot break into a wait."""
         finished: set[Future[None]] = set()
-        while not finished:  # On Windows, Ctrl-C cannot break into a wait.
+        while not finished and self._starts == self._local.suspect_starts:
             finished = wait(self._running, 0.2, FIRST_COMPLETED).done
         for future in finished:
             job = self._running.pop(future)

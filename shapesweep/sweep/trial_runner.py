@@ -26,6 +26,7 @@ from shapesweep.planning.jobs import Job, Purpose
 from shapesweep.reporting.live_status import LiveStatus
 from shapesweep.reporting.progress import Progress
 from shapesweep.shapes import text
+from shapesweep.shapes.profiles import Point
 from shapesweep.shapes.space import Space
 from shapesweep.store.files import atomic
 from shapesweep.store.sweeps import Lane
@@ -72,6 +73,7 @@ class TrialRunner:
         }
         space = Space(plan.signature, plan.envelope, [plan.model_rule])
         self.converter = Converter(host, setup.model.path, setup.recipe, space, folder)
+        self.suspect_starts: dict[str, set[Point]] = {}  # By trial, as soon as its probes show any.
         self._engines: dict[str, Path] = {}  # Those that were probed thoroughly, by trial.
         (folder / "logs").mkdir(parents=True, exist_ok=True)
 
@@ -144,6 +146,8 @@ class TrialRunner:
         def tell() -> None:
             if job.thorough:
                 self.live_status.so_far(replace(attempt, probes=engine.probes))
+                if starts := prober.suspect_starts():
+                    self.suspect_starts[job.trial] = starts
 
         setup, host, plan = self._setup, self._host, self._setup.plan
         shared = self._cache(job.lane) if job.cached else None

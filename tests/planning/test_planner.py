@@ -111,3 +111,35 @@ def test_the_time_left_is_no_less_than_a_running_confirmation_needs():
     assert costs.left(32, [(job, 30)], workers=16) == 80
     assert costs.left(320, [(job, 30)], workers=2) == 200
     assert costs.left(32, [(job, 200)], workers=16) is None
+
+
+def _track(plan, lane, trials=(), **fields):
+    return Track(Standing(plan, lane, trials), SPACE, [ASKED], lane.precision, **fields)
+
+
+@pytest.mark.parametrize(
+    ("starts", "assumed", "minima"),
+    [
+        ([(1, 32, 32)], ("h", "w"), [(1, 64, 64)]),
+        ([(1, 32, 32), (1, 352, 352)], ("h", "w"), []),
+        ([(1, 32, 32)], (), []),
+        ([], ("h", "w"), []),
+    ],
+)
+def test_the_profile_above_a_bad_corner_starts_while_the_corner_is_run_down(starts, assumed, minima):
+    plan = replace(plan_of(SPACE), assumed=assumed)
+    track = _track(plan, plan.lanes[0])
+    (first,) = next_jobs([track], Costs(), DEFAULT).jobs
+    later = next_jobs([replace(track, suspect_starts={first.trial: starts})], Costs(), DEFAULT, [first])
+    assert [(job.profile.min, job.thorough) for job in later.jobs] == [(each, True) for each in minima]
+    assert all([box.min for box in job.harmful] == starts for job in later.jobs)
+
+
+@pytest.mark.parametrize(("workers", "rows"), [(1, 0), (2, 1), (8, 4)])
+def test_a_precision_with_its_answer_builds_rows_on_its_own_share_of_the_workers(workers, rows):
+    done, _, (answered, _), _ = simulate(precisions=("fp32", "fp16"))
+    plan, limits = answered.plan, replace(DEFAULT, workers=workers)
+    tracks = [_track(plan, plan.lanes[0], answered.trials[:1]), _track(plan, plan.lanes[1])]
+    schedule = next_jobs(tracks, Costs(), limits, [done[1]])
+    assert [(job.lane.precision, job.purpose) for job in schedule.jobs] == [("fp32", Purpose.ROW)] * rows
+    assert not schedule.settled and not next_jobs(tracks, Costs(), limits, [done[1], *schedule.jobs]).jobs
