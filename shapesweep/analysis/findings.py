@@ -120,10 +120,10 @@ class Findings:
                 gist = re.sub(r"\d+|kM[A-Z]+|f(16|32)", "", trial.message)[:60] if not trial.node else ""
                 status = trial.status if trial.failed else ""
                 alike[trial.attempt.backend, status, trial.cause, trial.stage, trial.node, gist].append(trial)
-        groups = [Group(tuple(trials), self._pattern(trials)) for trials in alike.values()]
+        groups = [Group(tuple(trials), self.pattern(trials)) for trials in alike.values()]
         return sorted(groups, key=lambda group: (GRAVITY.index(group.example.status), -len(group.trials)))
 
-    def _pattern(self, failing: list[Trial]) -> str:
+    def pattern(self, failing: list[Trial]) -> str:
         lanes = {(trial.attempt.backend, trial.attempt.precision) for trial in failing}
         peers = [t for t in self.trials if (t.attempt.backend, t.attempt.precision) in lanes and not t.failed]
         axes = text.axis_names(self.plan.signature)

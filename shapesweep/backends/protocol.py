@@ -102,6 +102,7 @@ class Built:
     standalone: bool = True  # False if the file only points at the model.
     weights_bytes: int | None = None
     context_bytes: int | None = None  # The device memory of one context, if the builder tells it.
+    overhead_bytes: int = 0  # What loading takes from the device beyond those two.
 
 
 class Engine(Protocol):

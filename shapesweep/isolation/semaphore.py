@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,8 +33,12 @@ class Semaphore:
         has_room: Callable[[], bool] = lambda: True,
         give_up: Callable[[], bool] = lambda: False,
         priority: int = 0,
+        patience: float = 0,
     ) -> Iterator[None]:
-        """`has_room` is not asked when nobody is inside, as waiting could then free nothing."""
+        """`has_room` is not asked when nobody is inside, as waiting could then free nothing.
+
+        For `patience` seconds it holds nobody back, and waits for all to have left by themselves.
+        """
 
         def blocked() -> bool:
             if not alone and (self._loners or max(+self._waiting) > priority):
@@ -41,6 +46,9 @@ class Semaphore:
             return bool(self.inside) and (alone or self.inside >= self.most or not has_room())
 
         with self._changed:
+            until = time.monotonic() + patience
+            while self.inside and time.monotonic() < until and not self._stopped.is_set():
+                self._changed.wait(0.1)
             self._loners += alone
             self._waiting[priority] += 1
             try:

@@ -50,7 +50,7 @@ class Trial:
     kernels: str = ""  # The one kind of kernels that is wrong, where the others are right.
     factors: Mapping[str, bool] = field(default_factory=dict)  # By experiment, whether the failure was gone.
     experiments: Sequence[Attempt] = ()
-    memory: int | None = None  # The bytes of its weights, one context, and its inputs and outputs.
+    memory: int | None = None  # The bytes of the loaded engine, one context, and its inputs and outputs.
     shared_with: str = ""  # The finer precision's trial, if only that shows this error to be a fault.
 
     @property
@@ -197,7 +197,7 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
         kernels=kernels,
         factors={each.experiment: cured for each in experiments if (cured := _cures(each, plan)) is not None},
         experiments=experiments,
-        memory=_memory(swept, plan),
+        memory=_memory(swept, plan, lane),
     )
     failures += [each.probe.failure for each in decision.witnesses if each.probe.failure]
     if failures:
@@ -216,9 +216,13 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
     return replace(trial, stage="probe" if trial.status == "verified" else "build")
 
 
-def _memory(attempts: Sequence[Attempt], plan: Plan) -> int | None:
-    """The file stands for the weights only if no build told their size. A replay builds nothing."""
+def _memory(attempts: Sequence[Attempt], plan: Plan, lane: Lane) -> int | None:
+    """The file stands for the weights only if no build told their size. A replay builds nothing.
+
+    Where no engine runs, it is the builder's figure alone.
+    """
     weights = max(each.weights_bytes or 0 for each in attempts) or max(e.engine_bytes or 0 for e in attempts)
+    weights += 0 if lane.cannot_run else max(each.overhead_bytes for each in attempts)
     contexts = [each.device_bytes for each in attempts if each.device_bytes is not None]
     return weights + max(contexts) + sum(plan.tensor_bytes(attempts[0].profile.max)) if contexts else None
 

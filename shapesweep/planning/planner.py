@@ -260,7 +260,8 @@ class _Lane:
         self.need([profile])
         trial = self.trials[profile]
         too_large = trial.cause in ("out_of_memory", "volume_limit")
-        return math.inf if too_large else trial.memory or 0, trial.attempt.weights_bytes or 0
+        fixed = (trial.attempt.weights_bytes or 0) + trial.attempt.overhead_bytes * (not self.lane.cannot_run)
+        return math.inf if too_large else trial.memory or 0, fixed
 
     def _is_over(self) -> bool:
         """No other profile could change the answer."""

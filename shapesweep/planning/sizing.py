@@ -12,7 +12,7 @@ from shapesweep.shapes.rounds import round_sizes
 from shapesweep.shapes.space import Space
 from shapesweep.store.sweeps import Plan
 
-# The bytes that a profile's engine takes, and how many of those are weights.
+# The bytes that a profile's engine takes, and how many of those no smaller profile saves.
 Bytes = Callable[[Profile], tuple[float, float]]
 _GUESSES = 4
 

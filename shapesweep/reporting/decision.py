@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from shapesweep.analysis import goals, speed
 from shapesweep.analysis.findings import Findings, Group
+from shapesweep.judge import policy
 from shapesweep.measure.metrics import needed
 from shapesweep.reporting import wording
 from shapesweep.shapes import text
@@ -88,18 +89,19 @@ def table(findings: Findings) -> list[tuple[str, ...]]:
     )
 
 
-def merged(groups: Sequence[Group]) -> list[Group]:
-    """Wrong numbers with one cause and pattern are told once, however many precisions have them."""
+def merged(findings: Findings) -> list[Group]:
+    """Wrong numbers with one cause and pattern are told once, however many precisions have them.
+
+    So is a fault of call order, with the first shapes that do harm in any of them.
+    """
     found: dict[object, Group] = {}
-    for index, group in enumerate(groups):
+    for index, group in enumerate(findings.groups):
         trial, boxes = group.example, frozenset(each.profile.box for each in group.trials)
         alike = trial.status == "inaccurate" and group.pattern
-        key = (
-            (trial.attempt.backend, trial.cause, group.pattern, None if trial.call_order else boxes)
-            if alike
-            else index
-        )
-        found[key] = Group((*(found[key].trials if key in found else ()), *group.trials), group.pattern)
+        where = None if trial.call_order else (group.pattern, boxes)
+        key = (trial.attempt.backend, trial.cause, where) if alike else index
+        trials = (*(found[key].trials if key in found else ()), *group.trials)
+        found[key] = Group(trials, findings.pattern(list(trials)) if trial.call_order else group.pattern)
     return list(found.values())
 
 
@@ -134,6 +136,20 @@ def reason(findings: Findings) -> list[str]:
     least = min((own[-1][-2] for own in timed if own), default=math.inf)
     slower = target and any(row[-2] > least for row in target.profiles[0].timings[-1:])
     return [f"Deploy {target.precision}, {why}."] if target and slower else []
+
+
+def large_error(findings: Findings) -> list[str]:
+    """fp32 passes within its noise however large that is, as there is no finer precision to turn to."""
+    target = findings.choice()[0]
+    worst = max((each.error or 0 for each in target.profiles), default=0) if target else 0
+    if (
+        worst <= policy.LIMITS["fp16"]
+        or "tolerance" in findings.plan.options
+        or not (target and target.precision == "fp32")
+    ):
+        return []
+    data = "this data" if findings.plan.options.get("inputs") else "synthetic data. Try yours with --inputs"
+    return [f"An error of {error(worst)} passes, as rounding alone explains it on {data}."]
 
 
 def not_cleared(findings: Findings) -> list[str]:
@@ -196,7 +212,10 @@ def memory(findings: Findings) -> Iterator[str]:
     elif limit and target and not target.profiles[0].memory:
         yield f"--memory has no effect, as {target.backend} does not tell what an engine takes."
     if target and target.profiles[0].memory and findings.standing(target).lane.cannot_run:
-        yield "Memory is the builder's figure for weights and one context, with the inputs and outputs."
+        more = findings.by_id[target.profiles[0].trial].attempt.overhead_bytes
+        yield "Memory is the builder's figure for weights and one context, with the inputs and outputs." + (
+            f" Loading adds about {text.size_text(more)}." * bool(more)
+        )
 
 
 def retrained(findings: Findings) -> list[str]:

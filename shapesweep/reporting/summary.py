@@ -57,7 +57,7 @@ def _strengths(findings: Findings) -> list[str]:
 
 
 def _failures(findings: Findings) -> list[str]:
-    lines, groups = [], decision.merged(findings.groups)
+    lines, groups = [], decision.merged(findings)
     for group in groups[:_GROUPS]:
         lines.append(_wrapped(wording.failure(findings, group)))
         lines.append(_wrapped(f"trial {group.example.id}: {group.example.message}", "  ", lines=2))
@@ -70,7 +70,7 @@ def _failures(findings: Findings) -> list[str]:
 
 
 def _found(findings: Findings) -> list[str]:
-    groups = [each for each in decision.merged(findings.groups) if each.example.failed or not findings.usable]
+    groups = [each for each in decision.merged(findings) if each.example.failed or not findings.usable]
     lines = []
     for group in groups[:2]:
         lines.append(_wrapped(f"Found in {wording.failure(findings, group)}", lines=3))
@@ -97,7 +97,9 @@ def render(findings: Findings, folder: Path) -> str:
             *limits[:2],
         )
     ]
-    needed += map(_wrapped, [*decision.reason(findings), *decision.strength(findings)])
+    needed += map(
+        _wrapped, [*decision.reason(findings), *decision.large_error(findings), *decision.strength(findings)]
+    )
     wanted = [*decision.prices(findings), *wording.undone(findings), *wording.cautions(findings), *limits[2:]]
     title = wording.title(findings).replace(findings.plan.model, Path(findings.plan.model).name, 1)
     closing = [

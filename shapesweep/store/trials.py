@@ -181,6 +181,7 @@ class Attempt:
     joint: bool = False  # Its engine held other profiles too, or its contexts took turns.
     experiment: str = ""
     weights_bytes: int | None = None
+    overhead_bytes: int = 0
     timings: tuple[Timing, ...] = ()
     load_s: float | None = None
     shape_s: float | None = None  # What a new shape took the engine, and the reference, as medians.

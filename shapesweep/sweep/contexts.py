@@ -59,6 +59,11 @@ class BuiltEngine:
     def first_load(self) -> Path | None:
         return self.scratch / "first-load" if self.shares_first_load else None
 
+    @property
+    def timed_kernels(self) -> Path | None:
+        """The cache of the context that was timed, which has the shapes that most rows of the grid run."""
+        return self.scratch / "timed-kernels" if self.shares_first_load else None
+
     def source(self, call: Call) -> Source:
         """The sizes and the case of the reference run that it is judged by. An arranged call takes rows of that."""
         sizes = self.plan.signature.sizes(call.point)
@@ -185,7 +190,7 @@ class Context:
             self.drop()
         return probe
 
-    def timings(self, calls: Calls) -> list[Timing]:
+    def timings(self, calls: Calls, patience: float) -> list[Timing]:
         """With the GPU quiet. Its runs are not judged, so the next call is on a fresh context."""
         engine, timeout, found = self.engine, self._host.timeout, list[Timing]()
         with ExitStack() as stack, suppress(Failed):
@@ -198,9 +203,12 @@ class Context:
                     with self._gpu.take():  # Kernels are compiled while the others still work.
                         worker.within(timeout).probe(reference)
             if stored:
-                with self._gpu.take(alone=True):
+                with self._gpu.take(alone=True, patience=patience):
                     for point, reference in stored.items():
                         found.append(Timing(point, *worker.within(timeout).time(reference)))
+                if engine.timed_kernels:
+                    self._loaded = False
+                    worker.within(timeout).keep_kernels(engine.timed_kernels)
         if self.worker and self.worker.spent:
             self.drop()
         self.renew()

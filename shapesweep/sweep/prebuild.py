@@ -39,6 +39,7 @@ def recorded(attempt: Attempt, built: Built, engine: Path, seconds: float | None
         mode=built.mode,
         engine_bytes=engine.stat().st_size if built.standalone else None,
         weights_bytes=built.weights_bytes,
+        overhead_bytes=built.overhead_bytes,
         device_bytes=built.context_bytes,
         build_s=seconds,
     )

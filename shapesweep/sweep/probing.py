@@ -41,10 +41,11 @@ _HOPELESS = 3
 _ENOUGH = 50  # Shapes that a slow engine must be right at before its budget counts as spent,
 _OVERTIME = 4  # for as long as this many budgets.
 _CHEAP = 1 / 15  # The share of the budget for the optional shapes of an ordinary attempt.
-_CHEAP_SHAPE, _SAMPLED = 0.4, 200  # Seconds that an engine takes for a new shape, over so many.
+_CHEAP_SHAPE, _SAMPLED = 0.8, 200  # Seconds that an engine takes for a new shape, over so many.
 _TELLING = 3  # Shapes that make a first verdict.
 _EXAMINED = 2  # Failing shapes that are replayed to find the cause.
 _LENGTHS = (4, 8, 4, 16, 4, 64, 4, 256)  # Of the sequences of further shapes, in turn.
+_PATIENCE = 30  # Seconds that a row waits for a quiet GPU before it stops the other work.
 _WORTH_A_LOAD = 4  # A context is renewed only once it has worked this many times as long as it took to load.
 
 
@@ -160,8 +161,9 @@ class Prober:
         self._settle(context, [each.call.point for each in made])
 
     def _time(self, context: Context) -> None:
-        if not any(each.failure for each in self._engine.log):
-            self.timings = context.timings(tuple(Call(point, self._flags[0]) for point in self._job.timed))
+        if not (self.timings or any(each.failure for each in self._engine.log)):
+            calls = tuple(Call(point, self._flags[0]) for point in self._job.timed)
+            self.timings = context.timings(calls, 0 if self._job.thorough else _PATIENCE)
 
     def _is_answered(self) -> bool:
         """An experiment asks only whether the fault is still there, and not for its cause."""

@@ -182,6 +182,7 @@ class TrialRunner:
                 attempt = replace(attempt, engine=self._keep(engine.file))
             if builds and job.thorough and not job.lane.cannot_run:
                 self._seed(job.lane, engine.first_load)
+                self._seed(job.lane, None if prober.saw_fault() else engine.timed_kernels, anew=True)
                 self._engines[job.trial] = engine.file.replace(
                     host.scratch / f"{job.trial}-{id(engine)}.engine"
                 )
@@ -212,10 +213,11 @@ class TrialRunner:
         cache.mkdir(exist_ok=True)
         return cache
 
-    def _seed(self, lane: Lane, private: Path | None) -> None:
-        """Gives the grid's cache what it lacks. Nothing goes the other way, as a cache must not decide a verdict."""
+    def _seed(self, lane: Lane, private: Path | None, anew: bool = False) -> None:
+        """Fills the grid's cache. Nothing goes the other way, as a cache must not decide a verdict."""
         for file in private.iterdir() if private and private.is_dir() else ():
-            if file.is_file() and not (target := self._cache(lane) / file.name).exists():
+            target = self._cache(lane) / file.name
+            if file.is_file() and (anew or not target.exists()):
                 with atomic(target) as copy:
                     shutil.copyfile(file, copy)
 

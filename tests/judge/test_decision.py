@@ -176,3 +176,10 @@ def test_a_replay_adds_nothing_to_an_engine_s_memory():
     replayed = replace(built, weights_bytes=None)
     assert judge([built, replayed], PLAN).memory == judge([built], PLAN).memory
     assert judge([replayed], PLAN).memory == judge([built], PLAN).memory + 8000
+
+
+def test_memory_has_what_loading_adds_where_engines_run_and_is_the_builder_s_figure_elsewhere():
+    built = attempt_of("t", 1, 8, weights_bytes=1000, device_bytes=500, overhead_bytes=70)
+    buffers = sum(PLAN.tensor_bytes((8,)))
+    assert judge([built], PLAN).memory == 1570 + buffers
+    assert judge([built], plan_of(SPACE, cannot_run="no GPU")).memory == 1500 + buffers

@@ -57,6 +57,7 @@ def test_memory_is_the_builders_figure_and_the_next_batch_does_not_fit(model):
     larger = result.trials.query(f"n_max == {batch + 1} and h_max == 512").memory_bytes
     assert chosen.profile.max[1:] == (512, 512) and chosen.memory <= whole * 0.45 < larger.min()
     assert f"fits up to {batch}x4x512x512, or up to 8x4x" in str(result) and "builder's figure" in str(result)
+    assert "Loading adds about 50 MiB" in " ".join(str(result).split())
     said = json.loads(cli("check", result.folder, "--shape", "8x4x512x512", "--json").stdout)["shapes"][0]
     assert said["verdict"] == "unsafe" and f"ends at n={batch} h=512 w=512" in said["reason"]
     assert "builds and fits --memory" in " ".join(cli("show", result.folder, "--verbose").stdout.split())

@@ -22,6 +22,8 @@ from shapesweep.shapes.profiles import InputRange
 _WEAK_ONLY = "only mainline TensorRT 8 and 10 have the FP16 builder flag"
 _WEAK = "this is the original model with the FP16 flag, as `trtexec --fp16` builds it"
 _LEAST_CAPABILITY = {"bf16": (8, 0), "fp8": (8, 9)}
+# Weights come from CUDA's memory pool, which grows in steps. Kernels and the runtime's own buffers take 14 to 19 MiB.
+_POOL_STEP, _RUNTIME = 32 * 2**20, 18 * 2**20
 
 
 class TensorRT:
@@ -256,6 +258,7 @@ class TensorRT:
             tuple(library.warnings),
             weights_bytes=memory.get("Weights"),
             context_bytes=memory.get("Activation"),
+            overhead_bytes=-(memory.get("Weights") or 1) % _POOL_STEP + _RUNTIME,
         )
 
     def contents(self, engine: Path) -> Contents:

@@ -38,7 +38,7 @@ def _folded(label: str, *children: str | Iterable[str]) -> Markup:
 def summary(findings: Findings, formats: Sequence[str] = _FORMATS) -> Markup:
     """The answer, then what limits it."""
     cautions = filter(None, (wording.unchecked(findings), *wording.undone(findings)))
-    groups = decision.merged(findings.groups)
+    groups = decision.merged(findings)
     head, *rows = (
         tag("tr", (tag("td" if n else "th", cell) for cell in row))
         for n, row in enumerate([decision.HEADER, *decision.table(findings)])

@@ -91,6 +91,13 @@ class Compiler:
                 shutil.copytree(self._cache, Path(f"{self._cache}-first")).rename(first_load)
         return self._engine.device_bytes
 
+    def keep_kernels(self, folder: Path) -> None:
+        """Ends the context, and copies the cache with all that it has compiled."""
+        self._loaded.close()
+        self._engine = None
+        if self._cache:
+            shutil.copytree(self._cache, folder, dirs_exist_ok=True)
+
     @property
     def _loaded(self) -> Engine:
         assert self._engine is not None
