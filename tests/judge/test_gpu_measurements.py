@@ -5,7 +5,13 @@ import tarfile
 import pytest
 
 import shapesweep
-from tests.support import ROOT
+from tests.support import ROOT, spans
+
+
+def measured(folder):
+    with tarfile.open(ROOT / "tests/data/gpu-measurements.tar.xz") as archive:
+        archive.extractall(filter="data")
+    return shapesweep.load(folder)
 
 
 @pytest.mark.parametrize(
@@ -26,9 +32,22 @@ from tests.support import ROOT
     ],
 )
 def test_wrong_engines_are_caught_and_right_ones_raise_no_alarm(folder, verified, causes):
-    with tarfile.open(ROOT / "tests/data/gpu-measurements.tar.xz") as archive:
-        archive.extractall(filter="data")
-    result = shapesweep.load(folder)
+    result = measured(folder)
     asked = {each.lane.precision: each for each in reversed(result.findings.trials)}
     assert {name for name, each in asked.items() if each.status == "verified"} == verified
     assert {(each.lane.precision, each.cause) for each in result.findings.trials if each.failed} == causes
+
+
+def test_yolov8n_gets_one_profile_in_each_precision_and_its_fault_is_told_once():
+    result = measured("yolov8n-headline")
+    assert [spans(result, each) for each in ("fp32", "fp16")] == [[((1, 64, 64), (8, 704, 704))]] * 2
+    words = " ".join(str(result).split())
+    assert words.count("engines go wrong after a first call") == 1 and "Found in fp32, fp16" in words
+    assert "A static engine is" in words and len(str(result).splitlines()) <= 20
+
+
+def test_a_large_error_that_passes_in_fp32_is_explained():
+    result = measured("rec")
+    assert result.safe.check("3x3x48x320", precision="fp32").verdict == "safe"
+    assert "An error of 11% passes, as rounding alone explains it" in str(result)
+    assert "An error of" not in str(measured("minilm"))
