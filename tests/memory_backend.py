@@ -5,6 +5,7 @@ The tests put this file among the adapters of a copy of the package. It runs ONN
 
 import json
 import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,6 +41,10 @@ FAULTS = {
     "tiny first, once itself": lambda shapes: tiny(shapes[0]) and (not tiny(shapes[-1]) or once(True)),
     "tiny first, mostly": lambda shapes: tiny(shapes[0]) and not tiny(shapes[-1]) and but_the_third(),
     "cold once": lambda shapes: once(tiny(shapes[0])),
+    "next to tiny": lambda shapes: (
+        ((shapes[0][0] <= 3 and max(shapes[0][2:]) < 16) or shapes[0] == (3, 3, 16, 16))
+        and max(shapes[-1][2:]) > 16
+    ),
     "pinned": lambda shapes: shapes[-1][0] > 1,  # Only on engines for the smallest images.
 }
 
@@ -61,10 +66,21 @@ class Engine(OnnxRuntimeEngine):
         factor = 1.1 if convolves and self.is_wrong(self.shapes) else 1
         return {"": {name: array * factor for name, array in outputs.items()}}
 
+    def close(self):
+        if os.environ.get("CRASH_IN") == "close" and (4, 3, 64, 64) in self.shapes:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        super().close()
+
+    def time(self, feeds, repeats):
+        if os.environ.get("CRASH_IN") == "time":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return super().time(feeds, repeats)
+
 
 class Backend(OnnxRuntime):
     def capabilities(self):
-        return replace(super().capabilities(), stateless=False, joins_profiles=True)
+        crashes = "CRASH_IN" in os.environ  # Then one context takes every call, and is timed too.
+        return replace(super().capabilities(), stateless=crashes, caches=crashes, joins_profiles=True)
 
     def build_joint(self, network, profiles, engine):
         return self.build(network, profiles[0], engine)

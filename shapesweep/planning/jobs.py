@@ -74,7 +74,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Limits:
-    """`builds` is for each lane. The grid's `seconds` begin once the answer is confirmed, and None is no limit."""
+    """`builds` is for each lane. The grid's `seconds` count from the last answer, and None is no limit."""
 
     mode: str = "auto"
     builds: int = 64

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from shapesweep.analysis import goals, ranges
 from shapesweep.judge.gates import FAILING
 from shapesweep.judge.trials import Trial
-from shapesweep.planning import experiments, grid, search, sizing, traffic
+from shapesweep.planning import experiments, grid, search, sequences, sizing, traffic
 from shapesweep.planning.jobs import Costs, Job, Limits, Purpose, Track
 from shapesweep.planning.scans import alternate
-from shapesweep.shapes.profiles import Box, Profile
+from shapesweep.shapes import cases
+from shapesweep.shapes.profiles import Box, Profile, moved, volume
 from shapesweep.shapes.text import counted
+from shapesweep.store.trials import Call, Calls
 
 _CONFIRMATIONS = 6  # Of one trial, in one sweep.
 _THOROUGH_WHEN_EXACT = 16
@@ -63,8 +65,14 @@ def next_jobs(
     seconds = min(seconds, (limits.seconds or math.inf) - spare + costs.build) if waiting else 0.0
     # Rows would take cores from the confirmations, unless those only build or the rows are all that was asked.
     eager = limits.mode != "auto" or all(track.lane.cannot_run for track in tracks)
-    share = limits.workers // len(lanes)
-    early = (own[: lane.idle(needs[lane], share)] for lane, own in offered.items())
+    answered = [lane for lane in lanes if lane.only_replays(needs[lane])]
+    share = limits.workers // (1 if answered == lanes else len(lanes))
+    # A replay may yet fail, so rows start early only if they leave the search as many builds as they take.
+    early = (
+        offered[lane][: max(share - len({job.key for job in (*needs[lane], *lane.under_way)}), 0)]
+        for lane in answered
+        if lane.room() >= 2 * len(rows[lane])
+    )
     return Schedule(
         [*urgent, *(waiting if settled or eager else alternate(*early))],
         len(urgent) + count,
@@ -102,11 +110,9 @@ class _Lane:
     def room(self) -> int:
         return max(self.limits.builds - len(self.trials) - len(self.begun), 0)
 
-    def idle(self, urgent: Sequence[Job], share: int) -> int:
-        """How much of its `share` of the workers is left for rows. None is, until only replays remain."""
-        jobs = {job.key: job for job in (*urgent, *self.under_way)}.values()
-        answered = all(job.purpose in (Purpose.ROW, Purpose.CLEARING) for job in jobs)
-        return max(share - len(jobs), 0) if answered else 0
+    def only_replays(self, urgent: Sequence[Job]) -> bool:
+        """Its answer is known, unless a replay fails."""
+        return all(job.purpose in (Purpose.ROW, Purpose.CLEARING) for job in (*urgent, *self.under_way))
 
     def is_open(self, profile: Profile) -> bool:
         trial = self.trials.get(profile)
@@ -133,7 +139,10 @@ class _Lane:
         if self.asked is None or self.asked not in self.begun:
             return []
         starts = self.track.suspect_starts.get(self.track.id(self.asked), ())
-        return [Box(each, each) for each in sorted(starts)]
+        batch = self.space.signature.batch  # The harm seldom ends with the batch size.
+        return [
+            Box(p, p if batch is None else moved(p, batch, self.asked.max[batch])) for p in sorted(starts)
+        ]
 
     def _timed(self, profile: Profile, like: Profile) -> tuple[tuple[int, ...], ...]:
         served = [row[:-1] for row in sorted(self.plan.traffic, key=lambda row: -row[-1])]
@@ -246,7 +255,8 @@ class _Lane:
                 self.space = self.space.within(asked.box)
         self.asked = asked
         # Running down a bad corner takes as long as confirming the profile above it, so they go side by side.
-        raised = self._raised(self._suspect_starts()) if self.limits.mode == "auto" else None
+        guesses = self.limits.mode == "auto" and self.room() > 1  # The last build is not spent on a guess.
+        raised = self._raised(self._suspect_starts()) if guesses else None
         self.need([asked, raised] if raised else [asked], likely=True)
 
     def _raised(self, bad: Sequence[Box]) -> Profile | None:
@@ -347,7 +357,9 @@ class _Lane:
         ):
             if not (trial.confirmed or self.lane.cannot_run) or trial.id in self.track.lost:
                 yield self._job(trial.profile, Purpose.CONFIRMATION, True)
-            elif debts := standing.debts(trial.profile, place := trial.attempt.place, trial):
+                continue
+            debts = standing.debts(trial.profile, place := trial.attempt.place, trial)
+            if debts := debts._replace(sequences=(*debts.sequences, *self._unbegun(trial))):
                 yield Job(
                     trial.id,
                     self.lane,
@@ -358,6 +370,18 @@ class _Lane:
                     reuses=True,
                     place=place,
                 )
+
+    def _unbegun(self, trial: Trial) -> Iterator[Calls]:
+        """A sequence for each neighbour of a harmful first shape, if the harm was found only after `trial` began."""
+        right = [seen.call for seen, status in trial.calls if status == "verified"]
+        if not right or self.lane.stateless or "probes" in self.plan.options:
+            return
+        firsts = {each[0].point for each in trial.sequences if each}
+        right.sort(key=lambda call: volume(call.point))
+        for point in sequences.neighbours(self.track.space, trial.profile.box, list(self.standing.harmful)):
+            if point not in firsts and trial.shapes.get(point) not in ("invalid", "skipped"):
+                later = right[len(right) // 2]
+                yield Call(point, cases.flags(later.case)), later
 
     def rows(self) -> list[Profile]:
         """The profiles of the grid that are still to be built."""

@@ -20,11 +20,17 @@ def first_shapes(space: Space, profile: Profile, seed: int, harmful: Sequence[Bo
     """Besides opt, min and max: each axis at its minimum, and the shapes next to any that are `harmful`."""
     box = profile.box
     wanted = [moved(box.middle, axis, box.min[axis]) for axis in box.varying[:_MOST_AXES]]
-    wanted += [box.clamp(corner) for each in harmful for corner in each]
     found = [point for each in wanted if (point := space.snap(each, box)) is not None]
+    found += neighbours(space, box, harmful)
     return list(
         dict.fromkeys([*found, *as_points(space.sample(box, _WARY, seed + 1)[: _WARY * bool(harmful)])])
     )
+
+
+def neighbours(space: Space, box: Box, harmful: Sequence[Box]) -> list[Point]:
+    """The shapes in `box` that are nearest to the corners of those that are `harmful`."""
+    found = (space.snap(box.clamp(corner), box) for each in harmful for corner in each)
+    return list(dict.fromkeys(each for each in found if each is not None))
 
 
 def in_orders(

@@ -213,9 +213,11 @@ def memory(findings: Findings) -> Iterator[str]:
         yield f"--memory has no effect, as {target.backend} does not tell what an engine takes."
     if target and target.profiles[0].memory and findings.standing(target).lane.cannot_run:
         more = findings.by_id[target.profiles[0].trial].attempt.overhead_bytes
-        yield "Memory is the builder's figure for weights and one context, with the inputs and outputs." + (
-            f" Loading adds about {text.size_text(more)}." * bool(more)
-        )
+        words = "Memory is the builder's figure for weights and one context, with the inputs and outputs."
+        words += f" Loading adds about {text.size_text(more)}." * bool(more)
+        if limit and more < limit < target.profiles[0].memory + more:
+            words += f" To leave room for that, give --memory {(limit - more) // 2**20}M."
+        yield words
 
 
 def retrained(findings: Findings) -> list[str]:
@@ -253,9 +255,9 @@ def next_step(findings: Findings, folder: Path) -> str:
         wider = max(findings.safe.targets, key=lambda each: each.coverage)
         flags = " --accept-built" if built else ""
         if built and wider.coverage > target.coverage:
-            flags += f" (takes {target.precision}; --precision {wider.precision} covers more)"
+            flags += f"  # takes {target.precision}; --precision {wider.precision} covers more"
         elif built and sum(bool(each.profiles) for each in findings.safe.targets) > 1:
-            flags += f" (takes {target.precision})"
+            flags += f"  # takes {target.precision}"
         steps.insert(0, f"shapesweep ship {run} --out deploy{flags}")
     if any("Raise --max-builds" in each for each in findings.history.undone):
         steps.insert(0, "a larger --max-builds, to cover more")

@@ -157,9 +157,7 @@ class Context:
     def run(self, call: Call, timed: bool = False, uniform: bool = False) -> Seen:
         """A call that the reference cannot make never reaches the engine."""
         engine = self.engine
-        if self._sequence is None:
-            self._sequence = next(engine.numbers)
-        probe = Probe(*call, sequence=self._sequence, uniform=uniform)
+        probe = replace(self._begin(call), uniform=uniform)
         begun, source = time.monotonic(), engine.source(call)
         sizes, case, pool = source
         with engine.references.use(sizes, case) as answer:
@@ -168,9 +166,17 @@ class Context:
             if answer.value is not None:
                 self.calls += (call,)
                 probe = self._measured(probe, answer.value, source, timed and not pool)
-        with engine.lock:
-            engine.log.append(probe)
-            return engine.evidence.add(probe, engine.cached)
+        return self._record(probe)
+
+    def _begin(self, call: Call) -> Probe:
+        if self._sequence is None:
+            self._sequence = next(self.engine.numbers)
+        return Probe(*call, sequence=self._sequence)
+
+    def _record(self, probe: Probe) -> Seen:
+        with self.engine.lock:
+            self.engine.log.append(probe)
+            return self.engine.evidence.add(probe, self.engine.cached)
 
     def _measured(self, probe: Probe, reference: Path, source: Source, timed: bool) -> Probe:
         worker, timeout = self.load(), self._host.timeout
@@ -191,26 +197,36 @@ class Context:
         return probe
 
     def timings(self, calls: Calls, patience: float) -> list[Timing]:
-        """With the GPU quiet. Its runs are not judged, so the next call is on a fresh context."""
+        """With the GPU quiet. Outputs are not judged, so the next call is on a fresh context.
+
+        A call that fails is recorded as any other, unless it only took too long over all its repeats.
+        """
         engine, timeout, found = self.engine, self._host.timeout, list[Timing]()
-        with ExitStack() as stack, suppress(Failed):
+        with ExitStack() as stack:
             stored = {}
             for call in calls:
                 sizes = engine.plan.signature.sizes(call.point)
                 if reference := stack.enter_context(engine.references.use(sizes, call.case)).value:
-                    worker, stored[call.point] = self.load(), reference
-                    self.calls += (call,)
-                    with self._gpu.take():  # Kernels are compiled while the others still work.
-                        worker.within(timeout).probe(reference)
-            if stored:
+                    stored[call] = reference
+            if not stored:
+                return []
+            worker = self.load()
+            self.calls += tuple(stored)
+            try:
+                for call in stored:  # Kernels are compiled while the others still work.
+                    with self._gpu.take():
+                        worker.within(timeout).probe(stored[call])
                 with self._gpu.take(alone=True, patience=patience):
-                    for point, reference in stored.items():
-                        found.append(Timing(point, *worker.within(timeout).time(reference)))
-                if engine.timed_kernels:
-                    self._loaded = False
-                    worker.within(timeout).keep_kernels(engine.timed_kernels)
-        if self.worker and self.worker.spent:
+                    for call in stored:
+                        found.append(Timing(call.point, *worker.within(timeout).time(stored[call])))
+            except Failed as failed:
+                if failed.failure.stage != "time" or failed.failure.how == "crashed":
+                    self._record(replace(self._begin(call), failure=failed.failure))
+        if worker.spent:
             self.drop()
+        elif engine.timed_kernels:
+            self._loaded = False
+            worker.within(timeout).release_context(engine.timed_kernels)
         self.renew()
         return found
 

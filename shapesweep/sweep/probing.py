@@ -161,9 +161,10 @@ class Prober:
         self._settle(context, [each.call.point for each in made])
 
     def _time(self, context: Context) -> None:
-        if not (self.timings or any(each.failure for each in self._engine.log)):
+        if not any(each.failure for each in self._engine.log):
             calls = tuple(Call(point, self._flags[0]) for point in self._job.timed)
             self.timings = context.timings(calls, 0 if self._job.thorough else _PATIENCE)
+            self._settle(context, [each.point for each in self._engine.log if each.failure])
 
     def _is_answered(self) -> bool:
         """An experiment asks only whether the fault is still there, and not for its cause."""

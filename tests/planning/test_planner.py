@@ -133,6 +133,8 @@ def test_the_profile_above_a_bad_corner_starts_while_the_corner_is_run_down(star
     later = next_jobs([replace(track, suspect_starts={first.trial: starts})], Costs(), DEFAULT, [first])
     assert [(job.profile.min, job.thorough) for job in later.jobs] == [(each, True) for each in minima]
     assert all([box.min for box in job.harmful] == starts for job in later.jobs)
+    track = replace(track, suspect_starts={first.trial: starts})
+    assert not next_jobs([track], Costs(), replace(DEFAULT, builds=2), [first]).jobs
 
 
 @pytest.mark.parametrize(("workers", "rows"), [(1, 0), (2, 1), (8, 4)])
@@ -142,4 +144,5 @@ def test_a_precision_with_its_answer_builds_rows_on_its_own_share_of_the_workers
     tracks = [_track(plan, plan.lanes[0], answered.trials[:1]), _track(plan, plan.lanes[1])]
     schedule = next_jobs(tracks, Costs(), limits, [done[1]])
     assert [(job.lane.precision, job.purpose) for job in schedule.jobs] == [("fp32", Purpose.ROW)] * rows
+    assert not next_jobs(tracks, Costs(), replace(limits, builds=14), [done[1]]).jobs
     assert not schedule.settled and not next_jobs(tracks, Costs(), limits, [done[1], *schedule.jobs]).jobs

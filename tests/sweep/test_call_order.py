@@ -65,6 +65,18 @@ def test_a_fault_of_two_precisions_is_told_once(swept):
     assert words.count("engines go wrong") == 1 and "fp32, fp16: engines go wrong after a first call" in words
 
 
+def test_a_profile_that_began_early_still_starts_a_context_next_to_the_harmful_shapes(swept):
+    result = swept("next to tiny", "--max", "4x3x128x128", "--jobs", "8", "--max-builds", "3")
+    assert verdict(result, 3, 16, 16) == "unsafe"
+
+
+@pytest.mark.parametrize("stage", ["close", "time"])
+def test_a_crash_on_the_context_that_is_timed_counts(swept, monkeypatch, stage):
+    monkeypatch.setitem(ENVIRONMENT, "CRASH_IN", stage)
+    result = swept("none", "--grid", "exact")
+    assert list(result.trials.status) == ["crashed"] and not result.ok
+
+
 def test_one_axis_at_its_minimum_is_enough(swept):
     result = swept("low first")
     assert [verdict(result, *point) for point in ((3, 15, 60), (1, 8, 8), (1, 16, 8))] == [

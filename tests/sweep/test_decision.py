@@ -64,6 +64,14 @@ def test_memory_is_the_builders_figure_and_the_next_batch_does_not_fit(model):
 
 
 @pytest.mark.slow
+def test_the_builders_figure_comes_with_the_limit_that_leaves_room_for_loading(model):
+    options = {"max": "8x4x512x512", "build_only": True, "max_builds": 1}
+    whole = sweep(model("unet_concat"), **options, out="whole").trials.memory_bytes[0] // 2**20 + 1
+    tight, roomy = (sweep(model("unet_concat"), memory=f"{whole + n}M", **options) for n in (10, 60))
+    assert f"give --memory {whole - 40}M" in " ".join(str(tight).split()) and "leave room" not in str(roomy)
+
+
+@pytest.mark.slow
 def test_memory_goes_to_the_traffic(model):
     Path("traffic.csv").write_text("shape,count\n3x4x192x192,99\n8x4x256x256,1\n")
     options = {"max": "8x4x256x256", "build_only": True}

@@ -91,8 +91,8 @@ class Compiler:
                 shutil.copytree(self._cache, Path(f"{self._cache}-first")).rename(first_load)
         return self._engine.device_bytes
 
-    def keep_kernels(self, folder: Path) -> None:
-        """Ends the context, and copies the cache with all that it has compiled."""
+    def release_context(self, folder: Path) -> None:
+        """Copies the cache to `folder` then, with all that the context has compiled."""
         self._loaded.close()
         self._engine = None
         if self._cache:
