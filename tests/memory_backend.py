@@ -45,6 +45,7 @@ FAULTS = {
         ((shapes[0][0] <= 3 and max(shapes[0][2:]) < 16) or shapes[0] == (3, 3, 16, 16))
         and max(shapes[-1][2:]) > 16
     ),
+    "large": lambda shapes: max(shapes[-1][2:]) > 64,
     "pinned": lambda shapes: shapes[-1][0] > 1,  # Only on engines for the smallest images.
 }
 

@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from shapesweep.isolation.workers import Worker
 from shapesweep.judge import blind_spots, policy
-from shapesweep.judge.decision import Need, at_shape
+from shapesweep.judge.decision import Need, at_shape, recovered
+from shapesweep.judge.evidence import Seen
 from shapesweep.judge.gates import FAILING
 from shapesweep.judge.trials import one_kind
 from shapesweep.planning import probes
@@ -79,6 +80,7 @@ class Prober:
         self._tell, self._told = tell, set[tuple[bool, bool]]()
         self._passed: dict[Point, bool] = {}
         self._proved: set[Point] = set()  # Without those that passed a check that could not fail.
+        self._wrong: list[Seen] = []  # Calls that failed outright, which may still be under examination.
         self._done: set[Call] = set()
         self._under_way: set[Point] = set()  # Further shapes, which count towards enough.
         self._asked: set[Need] = set()
@@ -186,7 +188,7 @@ class Prober:
             (Call(point, self._case(point, flag, stream)), stream) for point, stream in mix for flag in flags
         )
         for call, stream in self._ahead(calls):
-            if not all(self._passed.values()):
+            if self._wrong or not all(self._passed.values()):
                 return
             if cases.flags(call.case) == flags[0]:
                 cheap = self._is_cheap()
@@ -316,16 +318,19 @@ class Prober:
         yield from waiting
 
     def suspect_starts(self) -> set[Point]:
-        """The first shape of each context that went wrong, once the shape of a call alone cannot explain that."""
-        calls = self._engine.evidence.calls if self._spoiled or self._intermittent else ()
-        return {each.context[0].call.point for each in calls if each.failed_outright}
+        """The first shape of each context that went wrong, once a call that failed was right on another."""
+        with self._engine.lock:
+            moves = any(recovered(self._engine.evidence, each) for each in self._wrong)
+            return {each.context[0].call.point for each in self._wrong if moves}
 
     def saw_fault(self) -> bool:
         return any(each.status in FAILING for each in self._engine.evidence.calls)
 
     def _probe(self, context: Context, call: Call, timed: bool = False, uniform: bool = False) -> None:
         self._done.add(call)
-        context.run(call, timed, uniform)
+        if (seen := context.run(call, timed, uniform)).failed_outright:
+            self._wrong.append(seen)
+        self._announce()
         self._settle(context, [call.point])
         for case in self._setup.recipe.companions(self._setup.plan.signature.sizes(call.point), call.case):
             if (other := Call(call.point, case)) not in self._done and self._passed.get(call.point):
@@ -341,8 +346,11 @@ class Prober:
             if need.replay:
                 context.renew()
             pending += [each.call.point for each in map(context.run, need.calls) if each.status != "verified"]
-        good = all(self._passed.values())
-        news = good, bool(self._spoiled or self._intermittent)
+        self._announce()
+
+    def _announce(self) -> None:
+        good = not self._wrong and all(self._passed.values())
+        news = good, bool(self.suspect_starts())
         if news not in self._told and (not good or len(self._passed) >= _TELLING):
             self._told.add(news)
             self._tell()

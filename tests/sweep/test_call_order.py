@@ -70,6 +70,14 @@ def test_a_profile_that_began_early_still_starts_a_context_next_to_the_harmful_s
     assert verdict(result, 3, 16, 16) == "unsafe"
 
 
+def test_a_fault_of_the_shape_starts_no_profile_above_the_corner(swept):
+    result = swept("large", "--max", "4x3x128x128", "--jobs", "8", "--max-builds", "3")
+    assert not any(
+        each.profile.min == (1, 16, 16) for each in result.findings.trials if each.attempt.thorough
+    )
+    assert verdict(result, 4, 128, 128) == "unsafe"
+
+
 @pytest.mark.parametrize("stage", ["close", "time"])
 def test_a_crash_on_the_context_that_is_timed_counts(swept, monkeypatch, stage):
     monkeypatch.setitem(ENVIRONMENT, "CRASH_IN", stage)
