@@ -33,6 +33,11 @@ def neighbours(space: Space, box: Box, harmful: Sequence[Box]) -> list[Point]:
     return list(dict.fromkeys(each for each in found if each is not None))
 
 
+def middling(calls: Sequence[Call]) -> Call:
+    """The one of middle size, which stands for an ordinary request after a suspect first call."""
+    return sorted(calls, key=lambda call: volume(call.point))[len(calls) // 2]
+
+
 def in_orders(
     points: Sequence[Point], firsts: Sequence[Point], flags: Sequence[str], seed: int
 ) -> list[Calls]:

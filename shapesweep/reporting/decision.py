@@ -141,12 +141,9 @@ def reason(findings: Findings) -> list[str]:
 def large_error(findings: Findings) -> list[str]:
     """fp32 passes within its noise however large that is, as there is no finer precision to turn to."""
     target = findings.choice()[0]
-    worst = max((each.error or 0 for each in target.profiles), default=0) if target else 0
-    if (
-        worst <= policy.LIMITS["fp16"]
-        or "tolerance" in findings.plan.options
-        or not (target and target.precision == "fp32")
-    ):
+    if not target or target.precision != "fp32" or "tolerance" in findings.plan.options:
+        return []
+    if (worst := max((each.error or 0 for each in target.profiles), default=0)) <= policy.LIMITS["fp16"]:
         return []
     data = "this data" if findings.plan.options.get("inputs") else "synthetic data. Try yours with --inputs"
     return [f"An error of {error(worst)} passes, as rounding alone explains it on {data}."]

@@ -157,7 +157,7 @@ class Context:
     def run(self, call: Call, timed: bool = False, uniform: bool = False) -> Seen:
         """A call that the reference cannot make never reaches the engine."""
         engine = self.engine
-        probe = replace(self._begin(call), uniform=uniform)
+        probe = Probe(*call, sequence=self._sequence_number(), uniform=uniform)
         begun, source = time.monotonic(), engine.source(call)
         sizes, case, pool = source
         with engine.references.use(sizes, case) as answer:
@@ -168,10 +168,10 @@ class Context:
                 probe = self._measured(probe, answer.value, source, timed and not pool)
         return self._record(probe)
 
-    def _begin(self, call: Call) -> Probe:
+    def _sequence_number(self) -> int:
         if self._sequence is None:
             self._sequence = next(self.engine.numbers)
-        return Probe(*call, sequence=self._sequence)
+        return self._sequence
 
     def _record(self, probe: Probe) -> Seen:
         with self.engine.lock:
@@ -221,7 +221,7 @@ class Context:
                         found.append(Timing(call.point, *worker.within(timeout).time(stored[call])))
             except Failed as failed:
                 if failed.failure.stage != "time" or failed.failure.how == "crashed":
-                    self._record(replace(self._begin(call), failure=failed.failure))
+                    self._record(Probe(*call, failure=failed.failure, sequence=self._sequence_number()))
         if worker.spent:
             self.drop()
         elif engine.timed_kernels:

@@ -320,8 +320,9 @@ class Prober:
     def suspect_starts(self) -> set[Point]:
         """The first shape of each context that went wrong, once a call that failed was right on another."""
         with self._engine.lock:
-            moves = any(recovered(self._engine.evidence, each) for each in self._wrong)
-            return {each.context[0].call.point for each in self._wrong if moves}
+            if not any(recovered(self._engine.evidence, each) for each in self._wrong):
+                return set()
+            return {each.context[0].call.point for each in self._wrong}
 
     def saw_fault(self) -> bool:
         return any(each.status in FAILING for each in self._engine.evidence.calls)
@@ -330,7 +331,7 @@ class Prober:
         self._done.add(call)
         if (seen := context.run(call, timed, uniform)).failed_outright:
             self._wrong.append(seen)
-        self._announce()
+            self._announce()
         self._settle(context, [call.point])
         for case in self._setup.recipe.companions(self._setup.plan.signature.sizes(call.point), call.case):
             if (other := Call(call.point, case)) not in self._done and self._passed.get(call.point):
