@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,7 +11,7 @@ from shapesweep.judge.evidence import Seen
 from shapesweep.judge.gates import CHAOTIC, FAILING, Ruling
 from shapesweep.judge.trials import Trial
 from shapesweep.measure.metrics import RANDOM
-from shapesweep.shapes.profiles import Box
+from shapesweep.shapes.profiles import Box, volume
 from shapesweep.store.trials import Call, Calls, Measurement
 
 # `masked`: it passed a replay that could not have shown the fault. `skipped`: the reference could not make the call.
@@ -87,3 +87,8 @@ def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
         return any(policy.CLEAR * getattr(found, each) < getattr(wrong, each) for each in measures)
 
     return all(could(*pair) for pair in regression.seen.outputs if pair[1].status == "inaccurate")
+
+
+def middling(calls: Sequence[Call]) -> Call:
+    """The one of middle size, which stands for an ordinary request after a suspect first call."""
+    return sorted(calls, key=lambda call: volume(call.point))[len(calls) // 2]

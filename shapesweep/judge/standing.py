@@ -16,7 +16,7 @@ from shapesweep.judge.trials import Trial
 from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Box, Point, Profile
 from shapesweep.shapes.safe import Hazard
-from shapesweep.shapes.space import limits
+from shapesweep.shapes.space import Space, limits
 from shapesweep.store.sweeps import Lane, Plan
 from shapesweep.store.trials import Call, Calls
 
@@ -170,13 +170,31 @@ class Standing:
         for each in owed:
             times[each.call] = max(times[each.call], each.times)
         times -= Counter(each[-1] for each in sequences)
-        return Debts(tuple(times.elements()), tuple(sequences))
+        return Debts(tuple(times.elements()), (*sequences, *(self._unbegun(trial) if trial else ())))
+
+    def _unbegun(self, trial: Trial) -> list[Calls]:
+        """A sequence from each neighbour of a harmful first shape at which no context of `trial` has begun."""
+        plan = self.plan
+        if not self.harmful or self.lane.stateless or "probes" in plan.options:
+            return []
+        right = [seen.call for seen, status in trial.calls if status == "verified"]
+        firsts = {each[0].point for each in trial.sequences if each}
+        rules = [plan.model_rule, plan.builder_rules.get(self.lane.backend)]
+        return [
+            (Call(point, cases.flags((later := regressions.middling(right)).case)), later)
+            for point in Space(plan.signature, plan.envelope, rules).neighbours(
+                self.harmful, trial.profile.box
+            )
+            if right and point not in firsts and trial.shapes.get(point) not in ("invalid", "skipped")
+        ]
 
     def confirmed(self, trial: Trial) -> bool:
         """Whether it may vouch for its profile. A build is all that can be asked where no engine runs."""
         if self.lane.cannot_run:
             return self.plan.current
-        return trial.confirmed and not self.outcomes(trial, "owed", "masked", "skipped")
+        return trial.confirmed and not (
+            self.outcomes(trial, "owed", "masked", "skipped") or self._unbegun(trial)
+        )
 
     @cached_property
     def masked(self) -> dict[str, list[Regression]]:

@@ -10,12 +10,10 @@ from dataclasses import replace
 from shapesweep.analysis import goals, ranges
 from shapesweep.judge.gates import FAILING
 from shapesweep.judge.trials import Trial
-from shapesweep.planning import experiments, grid, search, sequences, sizing, traffic
+from shapesweep.planning import experiments, grid, search, sizing, traffic
 from shapesweep.planning.jobs import Job, Limits, Purpose, Track
-from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Box, Profile, moved
 from shapesweep.shapes.text import counted
-from shapesweep.store.trials import Call, Calls
 
 _CONFIRMATIONS = 6  # Of one trial, in one sweep.
 _THOROUGH_WHEN_EXACT = 16
@@ -295,8 +293,7 @@ class LanePlanner:
             if not (trial.confirmed or self.lane.cannot_run) or trial.id in self.track.lost:
                 yield self._job(trial.profile, Purpose.CONFIRMATION, True)
                 continue
-            debts = standing.debts(trial.profile, place := trial.attempt.place, trial)
-            if debts := debts._replace(sequences=(*debts.sequences, *self._unbegun(trial))):
+            if debts := standing.debts(trial.profile, place := trial.attempt.place, trial):
                 yield Job(
                     trial.id,
                     self.lane,
@@ -307,16 +304,6 @@ class LanePlanner:
                     reuses=True,
                     place=place,
                 )
-
-    def _unbegun(self, trial: Trial) -> Iterator[Calls]:
-        """A sequence for each neighbour of a harmful first shape, if the harm was found only after `trial` began."""
-        right = [seen.call for seen, status in trial.calls if status == "verified"]
-        if not right or self.lane.stateless or "probes" in self.plan.options:
-            return
-        firsts, later = {each[0].point for each in trial.sequences if each}, sequences.middling(right)
-        for point in sequences.neighbours(self.track.space, trial.profile.box, list(self.standing.harmful)):
-            if point not in firsts and trial.shapes.get(point) not in ("invalid", "skipped"):
-                yield Call(point, cases.flags(later.case)), later
 
     def rows(self) -> list[Profile]:
         """The profiles of the grid that are still to be built."""

@@ -21,21 +21,10 @@ def first_shapes(space: Space, profile: Profile, seed: int, harmful: Sequence[Bo
     box = profile.box
     wanted = [moved(box.middle, axis, box.min[axis]) for axis in box.varying[:_MOST_AXES]]
     found = [point for each in wanted if (point := space.snap(each, box)) is not None]
-    found += neighbours(space, box, harmful)
+    found += space.neighbours(harmful, box)
     return list(
         dict.fromkeys([*found, *as_points(space.sample(box, _WARY, seed + 1)[: _WARY * bool(harmful)])])
     )
-
-
-def neighbours(space: Space, box: Box, harmful: Sequence[Box]) -> list[Point]:
-    """The shapes in `box` that are nearest to the corners of those that are `harmful`."""
-    found = (space.snap(box.clamp(corner), box) for each in harmful for corner in each)
-    return list(dict.fromkeys(each for each in found if each is not None))
-
-
-def middling(calls: Sequence[Call]) -> Call:
-    """The one of middle size, which stands for an ordinary request after a suspect first call."""
-    return sorted(calls, key=lambda call: volume(call.point))[len(calls) // 2]
 
 
 def in_orders(

@@ -188,6 +188,11 @@ class Space:
             best = moved(best, axis, int(line[np.abs(line - point[axis]).argmin()]))
         return best
 
+    def neighbours(self, others: Iterable[Box], box: Box) -> list[Point]:
+        """The points in `box` that are nearest to the corners of the `others`."""
+        found = (self.snap(box.clamp(corner), box) for each in others for corner in each)
+        return list(dict.fromkeys(each for each in found if each is not None))
+
     def boxes(self, box: Box | None = None, most: int = 16) -> list[Box]:
         """Few boxes that cover the space inside `box`, the largest first. Their corners are in it, or `overhang`."""
         columns = [self.values(axis, box) for axis in range(self.width)]

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from shapesweep.judge.evidence import Evidence, Seen
 from shapesweep.measure.arithmetic import ARITHMETICS
 from shapesweep.shapes.profiles import Box
 from shapesweep.store.sweeps import Lane, Plan, Yardstick
-from shapesweep.store.trials import Call, Calls, Measurement, Probe, Timing
+from shapesweep.store.trials import Call, Calls, Failure, Measurement, Probe, Timing
 from shapesweep.sweep.references import References
 from shapesweep.sweep.services import Compiler
 
@@ -186,21 +186,18 @@ class Context:
             if probe.point not in self.engine.evidence.shapes:
                 self.engine.seconds["shape_s"].append(worker.seconds["probe"])
             probe = self._compared(probe, worker, reference, source)
-        except Failed as failed:
-            probe = replace(probe, failure=failed.failure)
-        if timed and not probe.failure:
-            with suppress(Failed), self._gpu.take(alone=True):  # A failure to time changes no verdict.
-                median, p95 = worker.within(timeout).time(reference)
+            if timed:
+                with self._gpu.take(alone=True):
+                    median, p95 = worker.within(timeout).time(reference)
                 probe = replace(probe, latency_ms=median, latency_p95_ms=p95)
+        except Failed as failed:
+            probe = replace(probe, failure=failed.failure) if _is_the_engines(failed.failure) else probe
         if worker.spent:
             self.drop()
         return probe
 
     def timings(self, calls: Calls, patience: float) -> list[Timing]:
-        """With the GPU quiet. Outputs are not judged, so the next call is on a fresh context.
-
-        A call that fails is recorded as any other, unless it only took too long over all its repeats.
-        """
+        """With the GPU quiet. Outputs are not judged, so the next call is on a fresh context."""
         engine, timeout, found = self.engine, self._host.timeout, list[Timing]()
         with ExitStack() as stack:
             stored = {}
@@ -220,7 +217,7 @@ class Context:
                     for call in stored:
                         found.append(Timing(call.point, *worker.within(timeout).time(stored[call])))
             except Failed as failed:
-                if failed.failure.stage != "time" or failed.failure.how == "crashed":
+                if _is_the_engines(failed.failure):
                     self._record(Probe(*call, failure=failed.failure, sequence=self._sequence_number()))
         if worker.spent:
             self.drop()
@@ -270,3 +267,8 @@ class Context:
         if self._resident:
             self._resident.close()
         self._resident = None
+
+
+def _is_the_engines(failure: Failure) -> bool:
+    """Timing repeats a call so often that a right engine may run out of time. Only a crash there is a fault."""
+    return failure.stage != "time" or failure.how == "crashed"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 
-from shapesweep.planning import call_order, probes, sequences
+from shapesweep.judge.regressions import middling
+from shapesweep.planning import call_order, probes
 from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import Box, Point, Profile
 from shapesweep.shapes.space import Space
@@ -30,7 +31,7 @@ def after_first_shape(context: Context) -> Calls:
     right = {each.call for each in seen if each.status == "verified" and each.call.point != first.point}
     if not (later := [each for each in sorted(right) if cases.flags(each.case) == flags]):
         return ()
-    calls = first, sequences.middling(later)
+    calls = first, middling(later)
     for _ in range(_REPEATS):
         context.renew()
         last = [context.run(call) for call in calls][-1]

@@ -2,6 +2,8 @@
 
 import tarfile
 
+from dataclasses import replace
+
 import pytest
 
 import shapesweep
@@ -44,6 +46,23 @@ def test_yolov8n_gets_one_profile_in_each_precision_and_its_fault_is_told_once()
     words = " ".join(str(result).split())
     assert words.count("engines go wrong after a first call") == 1 and "Found in fp32, fp16" in words
     assert "A static engine is" in words and len(str(result).splitlines()) <= 20
+
+
+def test_a_profile_vouches_only_once_a_context_began_next_to_the_harmful_shapes():
+    findings = measured("yolov8n-headline").findings
+    best = findings.by_id[findings.safe.select("fp32")[0].profiles[0].trial]
+    standing = findings.standing_of(best)
+    assert standing.confirmed(best) and not standing.debts(best.profile, 0, best)
+    (first, *_) = findings.space(findings.safe.targets[0]).neighbours(standing.harmful, best.profile.box)
+    stopped = replace(
+        best,
+        attempts=tuple(
+            replace(each, probes=tuple(p for own in each.contexts if own[0].point != first for p in own))
+            for each in best.attempts
+        ),
+    )
+    assert not standing.confirmed(stopped)
+    assert [each[0].point for each in standing.debts(best.profile, 0, stopped).sequences] == [first]
 
 
 def test_a_large_error_that_passes_in_fp32_is_explained():

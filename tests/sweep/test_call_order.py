@@ -78,10 +78,10 @@ def test_a_fault_of_the_shape_starts_no_profile_above_the_corner(swept):
     assert verdict(result, 4, 128, 128) == "unsafe"
 
 
-@pytest.mark.parametrize("stage", ["close", "time"])
-def test_a_crash_on_the_context_that_is_timed_counts(swept, monkeypatch, stage):
+@pytest.mark.parametrize(("stage", "flags"), [("close", ()), ("time", ()), ("time", ("--latency",))])
+def test_a_crash_on_the_context_that_is_timed_counts(swept, monkeypatch, stage, flags):
     monkeypatch.setitem(ENVIRONMENT, "CRASH_IN", stage)
-    result = swept("none", "--grid", "exact")
+    result = swept("none", "--grid", "exact", *flags)
     assert list(result.trials.status) == ["crashed"] and not result.ok
 
 
