@@ -5,7 +5,8 @@ The tests put this file among the adapters of a copy of the package. The express
 - the first input `x`, and the profile's `least`, `opt` and `most` shapes of it;
 - the `precision`, and `luck`, which is uniform, and never low at two calls in a row;
 - the `kernels`, which with KERNELS set are "none" and "eager";
-- the `operators`, and in `fused` those of the nodes whose result is no output.
+- the `operators`, and in `fused` those of the nodes whose result is no output;
+- the names of all their `attributes`.
 """
 
 import itertools
@@ -33,6 +34,7 @@ class Engine(OnnxRuntimeEngine):
                 node.input if node.op_type in ("Cast", "Identity") and node.output[0] in shown else ()
             )
         self.known["operators"] = {node.op_type for node in graph.node}
+        self.known["attributes"] = {each.name for node in graph.node for each in node.attribute}
         self.known["fused"] = {node.op_type for node in graph.node if node.output[0] not in shown}
         self.kernels = (
             ([chosen] if chosen != "both" else ["none", "eager"]) if "KERNELS" in os.environ else [""]

@@ -67,11 +67,13 @@ class Session:
         self._run_options.log_severity_level = 4
         if memory and not cuda:
             self._limit(options, memory)
-        if expose and isinstance(model, Path):
-            weights = model.parent
+        if expose:
+            model, weights = (
+                (model.read_bytes(), model.parent) if isinstance(model, Path) else (model, weights)
+            )
             # Protobuf merges messages that are laid end to end.
             more = ModelProto(graph=GraphProto(output=[ValueInfoProto(name=name) for name in expose]))
-            model = model.read_bytes() + more.SerializeToString()
+            model += more.SerializeToString()
         if weights and isinstance(model, bytes):
             model, weights = _behind_links(model, weights)
             key = "session.model_external_initializers_file_folder_path"

@@ -1,4 +1,4 @@
-"""What in a graph will stop it from building, or from being judged."""
+"""What in a graph will stop it from building, from being right, or from being judged."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import Counter
 from onnx import ModelProto, NodeProto
 
 from shapesweep.graphs.precisions import magnitudes
+from shapesweep.graphs.rewrites.ceil_pool import overhangs
 from shapesweep.graphs.walking import Index, all_nodes
 
 RANDOM = {
@@ -49,6 +50,8 @@ def _of_constants(node: NodeProto, index: Index) -> str:
         if asymmetric:
             return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8"
         return ""
+    if overhangs(node):
+        return "TensorRT-RTX 1.6 miscounts a window that ceil_mode adds, which --rewrite ceil-pool cures"
     return ""
 
 

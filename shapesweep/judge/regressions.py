@@ -10,7 +10,7 @@ from shapesweep.judge import policy
 from shapesweep.judge.evidence import Seen
 from shapesweep.judge.gates import CHAOTIC, FAILING, Ruling
 from shapesweep.judge.trials import Trial
-from shapesweep.measure.metrics import RANDOM
+from shapesweep.measure.metrics import RANDOM, distance
 from shapesweep.shapes.profiles import Box, volume
 from shapesweep.store.trials import Call, Calls, Measurement
 
@@ -63,7 +63,7 @@ def outcome(regression: Regression, trial: Trial) -> Outcome:
         return "owed"
     if trial.shapes[regression.call.point] in FAILING:
         return "failed"
-    if any(each.status in FAILING for each in made):
+    if any(each.status in FAILING and not _shows(regression, each, trial) for each in made):
         return "masked"
     if any(each.status == "invalid" or (each.rulings and _shows(regression, each, trial)) for each in made):
         return "cleared" if len(made) >= regression.times else "owed"
@@ -71,7 +71,10 @@ def outcome(regression: Regression, trial: Trial) -> Outcome:
 
 
 def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
-    """Whether a replay that did not fail could have shown the fault. Any can show a crash or a NaN."""
+    """Whether a replay shows the fault to be gone. Any can show a crash or a NaN.
+
+    One that only fresh draws excused must be far nearer to the reference than the failure was.
+    """
     now = {found.output: (found, ruling) for found, ruling in replay.outputs}
 
     def could(wrong: Measurement, was: Ruling) -> bool:
@@ -80,6 +83,8 @@ def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
             return found is not None
         if ruling.blind in (CHAOTIC, RANDOM):
             return bool(wrong.wrong_shape) and wrong.output in trial.gate.sized
+        if ruling.status == "inaccurate":
+            return policy.CLEAR * distance(found) < distance(wrong)
         limits = (each.gate.limit(wrong.output) or 0 for each in (trial, regression.trial))
         if was.rule in ("broken", "lost_mask") or next(limits) <= next(limits):
             return True

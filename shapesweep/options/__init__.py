@@ -180,7 +180,7 @@ class Options:
         "build",
         read.words,
         Texts,
-        "grid-sample, patch-conv, output-padding, separate-axes, squeeze-axes or early-cast.",
+        "grid-sample, patch-conv, output-padding, ceil-pool, separate-axes, squeeze-axes or early-cast.",
     )
     plain_conversion: bool = _switch("data", "Keep no node in fp32 because its values are large.")
     plugin: tuple[Path, ...] = _option(

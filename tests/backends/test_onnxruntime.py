@@ -1,13 +1,16 @@
-"""A fault of the GPU is not the model's rejection of a shape."""
+"""ONNX Runtime as the reference."""
 
 from contextlib import closing
 
+import numpy as np
+import onnx
 import pytest
 
 from shapesweep.inputs import info
 from shapesweep.inputs.data import Recipe
 from shapesweep.isolation.host import Host
 from shapesweep.sweep.references import References
+from shapesweep.sweep.services import sessions
 from tests.models.cases import Net
 from tests.support import save
 
@@ -31,3 +34,14 @@ def test_only_the_model_can_reject_a_shape(tmp_path, words, skipped):
     with closing(Host(tmp_path, 120)) as host, closing(References(host, model, recipe)) as references:
         (answer,) = references.accepts([{"n": 3}])
     assert (bool(answer.skipped), bool(answer.invalid)) == (skipped, not skipped)
+
+
+@pytest.mark.parametrize("old", [True, sessions._MISCOUNTS])
+def test_a_window_that_overhangs_averages_only_the_input(monkeypatch, tmp_path, old):
+    monkeypatch.setattr(sessions, "_MISCOUNTS", old)
+    g = Net()
+    inner = g.Mul(g.input("x", [1, 1, 31, 31]), g.const(np.ones((31, 31))))
+    g.output(g.AveragePool(inner, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1, count_include_pad=1), 4)
+    onnx.save(g.model(17), path := tmp_path / "pool.onnx", save_as_external_data=True)
+    found = sessions.reference_session(path, expose=[inner]).run({"x": np.ones((1, 1, 31, 31))})
+    assert found.keys() == {"y", inner} and found["y"].shape == (1, 1, 16, 16) and (found["y"] == 1).all()

@@ -13,8 +13,10 @@ import shapesweep
 from benchmarks import bare
 from shapesweep.api.features import explain, fix
 from shapesweep.graphs.walking import all_nodes
+from tests.gpu.test_verdicts import DETECTOR
+from tests.graphs.test_rewrites import pool
 from tests.repair.test_fix import computes_in
-from tests.support import sweep
+from tests.support import save, sweep
 
 pytestmark = pytest.mark.gpu
 
@@ -90,9 +92,17 @@ def test_the_reproducer_of_wrong_rows_fails_on_its_own(model):
     assert found.confirmed
 
 
+@pytest.mark.parametrize(("size", "pad"), [(2, 0), (3, 1)])
+def test_a_pool_that_overhangs_is_wrong_until_it_is_rewritten(size, pad):
+    path = save(pool([size] * 2, strides=[2, 2], pads=[pad] * 4))
+    options = {"min": "1x2x8x8", "max": "2x2x17x17", "grid": "exact", "probes": 6}
+    runs = sweep(path, **options), sweep(path, **options, rewrite="ceil-pool", out="cured")
+    print(*runs, sep="\n\n")
+    assert [set(each.trials.status) for each in runs] == [{"inaccurate"}, {"verified"}]
+
+
 def test_a_detector_with_grid_sample_rewritten_is_verified(model):
-    envelope = {"min": "1x3x128x128", "max": "4x3x320x320"}
-    run = sweep(model("rtdetr"), **envelope, rewrite="grid-sample", grid="exact", probes=6)
+    run = sweep(model("rtdetr"), **DETECTOR, rewrite="grid-sample", probes=6)
     print(run)
     assert "GridSample" not in {node.op_type for node in all_nodes(onnx.load(run.findings.plan.source).graph)}
     assert set(run.trials.status) == {"verified"}

@@ -9,7 +9,8 @@ from tests.support import sweep as quiet_sweep
 
 pytestmark = pytest.mark.gpu
 
-DETECTOR = {"min": "1x3x128x128", "max": "4x3x320x320", "grid": "exact"}
+# At other sizes its pools overhang, which TensorRT-RTX 1.6 gets wrong.
+DETECTOR = {"dim": ["batch=1..4", "height=128..320:32", "width=128..320:32"], "grid": "exact"}
 BOTH = "fp32,fp16"
 
 

@@ -62,6 +62,14 @@ def layer(op_type, weight, opset=17, half=False, bias=0, **attributes):
     return g.model(opset)
 
 
+def pool(kernel, opset=19, **attributes):
+    g = Net()
+    x = g.input("x", ["n", 2, *"hwd"[: len(kernel)]])
+    form = {"kernel_shape": kernel, "ceil_mode": 1, "count_include_pad": 1, **attributes}
+    g.output(g.Tanh(g.AveragePool(g.Sin(x), **form)), 2 + len(kernel))
+    return g.model(opset)
+
+
 @quick
 @given(st.data(), st.sampled_from([16, 20, 22]), st.booleans(), st.sampled_from(["zeros", "border"]))
 def test_grid_sample(data, opset, half, padding):
@@ -122,6 +130,18 @@ def test_output_padding(data, opset, half, rank, bias, group):
 
 
 @quick
+@given(st.data(), st.sampled_from([19, 22]), st.integers(1, 3))
+def test_ceil_pool(data, opset, rank):
+    kernel, strides = ints(data, 1, 4, rank), ints(data, 2, 3, rank)
+    before = [data.draw(st.integers(0, size - 1)) for size in kernel]
+    after = [data.draw(st.integers(0, max(a - b, 0))) for a, b in zip(kernel, strides, strict=True)]
+    model = pool(kernel, opset, strides=strides, pads=before + after)
+    result = rewritten("ceil-pool", model)
+    assert not any(attribute(node, "count_include_pad") for node in result.graph.node)
+    assert_same(result, model, {"x": noise(2, 2, *ints(data, 4, 9, rank))})
+
+
+@quick
 @given(st.lists(st.sampled_from(["?", "None", "n"]), min_size=4, max_size=4))
 def test_separate_axes(dims):
     g = Net()
@@ -155,6 +175,10 @@ def test_separate_axes(dims):
             "output-padding",
             layer("ConvTranspose", [2, 2, 2], strides=[2], output_padding=[1], output_shape=[9]),
         ),
+        ("ceil-pool", pool([2], strides=[2], ceil_mode=0)),
+        ("ceil-pool", pool([2], strides=[2], count_include_pad=0)),
+        ("ceil-pool", pool([2], strides=[2], pads=[1, 1])),
+        ("ceil-pool", pool([2], strides=[2], auto_pad="SAME_UPPER")),
         ("separate-axes", CASES["dims_minus_one"]()),
     ],
 )

@@ -150,6 +150,13 @@ def test_a_failure_in_fp32_must_be_cleared_in_fp16(coarse, expected):
     assert verdicts(attempts, 8, 64, precision="fp16") == expected
 
 
+@pytest.mark.parametrize(("fault", "expected"), [(50, "safe"), (3.5, "unsafe")])
+def test_a_doubtful_replay_clears_only_a_far_larger_fault(fault, expected):
+    wrong = attempt_of("a", 0, 100, probes=(*drawn(8, 0.2), *drawn(40, fault)))
+    cured = attempt_of("b", 0, 50, probes=(*drawn(8, 0.2), *drawn(40, 2, *[0.2] * policy.DRAWS)))
+    assert verdicts([wrong, cured], 40, precision="fp32") == [expected]
+
+
 def test_a_fault_that_both_precisions_see_leaves_the_narrower_profile():
     wide = [at(name, name, {8: 1e-6, 64: 0.5}) for name in ("fp32", "fp16")]
     assert verdicts([*wide, at("c", "fp16", {8: 1e-3}, high=32)], 8, 64, precision="fp16") == [

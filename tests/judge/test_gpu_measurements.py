@@ -1,7 +1,6 @@
 """Measurements from TensorRT-RTX 1.6 on an H100, to four digits. Any policy must judge them so."""
 
 import tarfile
-
 from dataclasses import replace
 
 import pytest
@@ -30,6 +29,7 @@ def measured(folder):
         ("yolov8n-from-32", set(), {("fp32", "call_order"), ("fp16", "kernels")}),
         ("gated_depthwise", set(), {("fp32", "kernels")}),
         ("pooled_head", set(), {("fp16", "mismatch")}),
+        ("rtdetr", set(), {("fp32", "mismatch")}),  # Its pools are wrong at odd sizes.
         ("first_shape", set(), {("fp32", "call_order")}),
     ],
 )
@@ -63,6 +63,12 @@ def test_a_profile_vouches_only_once_a_context_began_next_to_the_harmful_shapes(
     )
     assert not standing.confirmed(stopped)
     assert [each[0].point for each in standing.debts(best.profile, 0, stopped).sequences] == [first]
+
+
+def test_rounding_at_a_call_that_once_failed_is_not_taken_for_that_fault():
+    result = measured("rec6-cured")
+    assert result.findings.standings[1].regressions and result.findings.wholly_verified
+    assert result.safe.check("5x3x48x640", precision="fp16").verdict == "safe"
 
 
 def test_a_large_error_that_passes_in_fp32_is_explained():

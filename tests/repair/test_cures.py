@@ -17,6 +17,7 @@ from onnx import TensorProto as T
 import shapesweep
 from shapesweep.graphs.rewrites import REWRITES
 from shapesweep.planning import shrinking
+from tests.graphs.test_rewrites import pool
 from tests.models.field import Net
 from tests.support import ENVIRONMENT, cli, prose, save, sweep
 
@@ -97,6 +98,17 @@ def test_run_names_the_factor_and_fix_ends_with_a_run_that_ships(
         "specialization"
     )
     assert [each["name"] for each in manifest["outputs"]] == ["y"]
+
+
+@slow
+def test_a_pool_that_is_wrong_at_odd_sizes_is_rewritten(command):
+    fault = "'count_include_pad' in attributes and x.shape[2] % 2"
+    path = save(pool([2], strides=[2]))
+    assert [each["op"] for each in shapesweep.inspect(path)["risky_operators"]] == ["AveragePool"]
+    command(fault, "run", path, *FLAGS[:6], "--min", "1x2x4", "--max", "2x2x40", "--out", "run")
+    fixed = json.loads(command(fault, "fix", "run", "--json").stdout)
+    assert fixed["status"] == "verified" and "AveragePool" in fixed["changes"][0]
+    assert shapesweep.load(fixed["run"]).safe.check("2x2x9").verdict == "safe"
 
 
 @slow

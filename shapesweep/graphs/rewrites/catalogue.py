@@ -11,6 +11,7 @@ from onnx import ModelProto
 
 from shapesweep.errors import UsageError, unknown
 from shapesweep.graphs import files
+from shapesweep.graphs.rewrites.ceil_pool import pad_before_pooling
 from shapesweep.graphs.rewrites.early_cast import cast_uint8_early
 from shapesweep.graphs.rewrites.grid_sample import gather_grid_samples
 from shapesweep.graphs.rewrites.output_padding import remove_output_padding
@@ -32,13 +33,19 @@ REWRITES: dict[str, Rewrite] = {
     "grid-sample": gather_grid_samples,
     "patch-conv": multiply_patches,
     "output-padding": remove_output_padding,
+    "ceil-pool": pad_before_pooling,
     "separate-axes": separate_axes,
     "squeeze-axes": name_squeezed_axes,
     "early-cast": cast_uint8_early,
 }
 
 # The type of node that each rewrite replaces.
-OPERATORS = {"grid-sample": "GridSample", "patch-conv": "Conv", "output-padding": "ConvTranspose"}
+OPERATORS = {
+    "grid-sample": "GridSample",
+    "patch-conv": "Conv",
+    "output-padding": "ConvTranspose",
+    "ceil-pool": "AveragePool",
+}
 
 
 def rewrite_file(

@@ -17,6 +17,7 @@ from shapesweep.graphs import files
 from shapesweep.inputs.data import Recipe
 from shapesweep.repair.services.cutting import Cuttable
 from shapesweep.shapes.profiles import Point, Shape
+from shapesweep.sweep.services.sessions import reference_session
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -50,7 +51,10 @@ class Tracer:
             if self._latest is None or self._latest[0] != request:
                 self._latest = None
                 files.save(self._above(wanted, given or {}), self._scratch / "traced.onnx", self._weights)
-                self._latest = request, ort.Session(self._scratch / "traced.onnx", threads=self._threads)
+                self._latest = (
+                    request,
+                    reference_session(self._scratch / "traced.onnx", threads=self._threads),
+                )
             feeds.update(self._latest[1].run(feeds))
         return {name: feeds[name] for name in names}
 

@@ -24,6 +24,7 @@ from shapesweep.shapes import cases
 from shapesweep.store.sweeps import Cost, Rounding, Tolerances, Yardstick
 from shapesweep.store.trials import Measurement, Noise
 from shapesweep.sweep.services.reference import Reference, Run
+from shapesweep.sweep.services.sessions import reference_session
 
 # After roughly standard normal values, the other ranges in which models take their images.
 _IMAGE_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
@@ -83,7 +84,7 @@ class Assessor:
 
     def distance_to(self, other: Path) -> float:
         """The largest relative error of another model's outputs against this one's."""
-        session = ort.Session(other, threads=self._threads, memory=self._memory)
+        session = reference_session(other, threads=self._threads, memory=self._memory)
         found = (
             noise.compare(session.run(run.feeds), run.expected, {}) for run in self._runs(self._questions)
         )
@@ -190,7 +191,7 @@ class Assessor:
         return Rounding(costs, tuple(_telling(each, gate) for each in converted.values()), unchecked)
 
     def _session(self, model: bytes, weights: Path) -> ort.Session:
-        return ort.Session(model, threads=self._threads, memory=self._memory, weights=weights)
+        return reference_session(model, threads=self._threads, memory=self._memory, weights=weights)
 
 
 def _cost(name: str, seen: Sequence[tuple[Noise, str]], most: float | None) -> Cost:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from shapesweep.backends import ort
 from shapesweep.backends.protocol import Refusal
 from shapesweep.graphs import risks
 from shapesweep.graphs.selections import Selection
@@ -28,6 +27,7 @@ from shapesweep.store.sweeps import Tolerances, Yardstick
 from shapesweep.store.trials import Acceptance
 from shapesweep.sweep.services import stored
 from shapesweep.sweep.services.rounder import Rounder
+from shapesweep.sweep.services.sessions import reference_session
 
 _RANDOM = {*risks.RANDOM, "Dropout"}
 _REPEATS = 2
@@ -54,7 +54,7 @@ class Reference:
         self._names = [each.name for each in model.outputs]
         inner = {name for each in model.selections for name in (each.scores, each.chosen) if name}
         inner -= {*self._names, *(each.name for each in model.signature.inputs)}
-        self._session = ort.Session(
+        self._session = reference_session(
             model.path, cuda=cuda, threads=threads, memory=memory, expose=sorted(inner)
         )
         self._random: dict[str, set[str]] = {}  # By setting of the flags.

@@ -19,6 +19,7 @@ from shapesweep.measure.arithmetic import ARITHMETICS, FULL, HALF
 from shapesweep.measure.matching import Expected
 from shapesweep.measure.noise import Estimate
 from shapesweep.store.sweeps import Yardstick
+from shapesweep.sweep.services.sessions import reference_session
 
 _DRAWS = 2
 _SMALL, _DRAWS_IF_SMALL = 256, 6  # A small output has few elements to pool, so it needs more runs.
@@ -77,7 +78,7 @@ class Rounder:
                 model = rounding.rounded(files.load(self._model), *kind)
                 self._mixed = rounding.has_halves(model)
                 self._types = {each.name: each.type.tensor_type.elem_type for each in model.graph.output}
-                self._sessions[kind] = ort.Session(
+                self._sessions[kind] = reference_session(
                     model.SerializeToString(),
                     threads=self._threads,
                     memory=self._memory,
