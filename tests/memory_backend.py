@@ -73,7 +73,8 @@ class Engine(OnnxRuntimeEngine):
         super().close()
 
     def time(self, feeds, repeats):
-        if os.environ.get("CRASH_IN") == "time":
+        rarely = os.environ.get("CRASH_IN") == "time at batch 2 or 3" and 1 < len(feeds["x"]) < 4
+        if rarely or os.environ.get("CRASH_IN") == "time":
             os.kill(os.getpid(), signal.SIGSEGV)
         return super().time(feeds, repeats)
 

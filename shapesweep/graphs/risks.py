@@ -51,7 +51,7 @@ def _of_constants(node: NodeProto, index: Index) -> str:
             return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8"
         return ""
     if overhangs(node):
-        return "TensorRT-RTX 1.6 miscounts a window that ceil_mode adds, which --rewrite ceil-pool cures"
+        return "TensorRT-RTX 1.6 miscounts a window that ceil_mode adds, so try --rewrite ceil-pool"
     return ""
 
 

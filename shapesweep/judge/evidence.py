@@ -40,7 +40,7 @@ class Seen:
     @property
     def doubtful(self) -> bool:
         wrong = [each for each in self.rulings if each.status == "inaccurate"]
-        return bool(wrong) and all(each.doubtful for each in wrong)
+        return bool(wrong) and not self.probe.failure and all(each.doubtful for each in wrong)
 
     @property
     def failed_outright(self) -> bool:

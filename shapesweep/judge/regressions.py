@@ -10,7 +10,7 @@ from shapesweep.judge import policy
 from shapesweep.judge.evidence import Seen
 from shapesweep.judge.gates import CHAOTIC, FAILING, Ruling
 from shapesweep.judge.trials import Trial
-from shapesweep.measure.metrics import RANDOM, distance
+from shapesweep.measure.metrics import RANDOM, WORST, distance
 from shapesweep.shapes.profiles import Box, volume
 from shapesweep.store.trials import Call, Calls, Measurement
 
@@ -63,18 +63,25 @@ def outcome(regression: Regression, trial: Trial) -> Outcome:
         return "owed"
     if trial.shapes[regression.call.point] in FAILING:
         return "failed"
-    if any(each.status in FAILING and not _shows(regression, each, trial) for each in made):
+    if any(each.status in FAILING and not _is_only_rounding(regression, each) for each in made):
         return "masked"
     if any(each.status == "invalid" or (each.rulings and _shows(regression, each, trial)) for each in made):
         return "cleared" if len(made) >= regression.times else "owed"
     return "masked" if any(each.rulings for each in made) else "skipped"
 
 
-def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
-    """Whether a replay shows the fault to be gone. Any can show a crash or a NaN.
+def _is_only_rounding(regression: Regression, replay: Seen) -> bool:
+    """Of a replay that fresh draws excused. It must be near its gate, and far nearer than the failure was."""
+    was = regression.seen
+    before = WORST if was.probe.failure or was.worst[0].nonfinite else distance(was.worst[0])
+    doubts = [(found, ruling) for found, ruling in replay.outputs if ruling.status == "inaccurate"]
+    return regression.times == 1 and all(
+        ruling.rule == "near" and policy.CLEAR * distance(found) < before for found, ruling in doubts
+    )
 
-    One that only fresh draws excused must be far nearer to the reference than the failure was.
-    """
+
+def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
+    """Whether a replay that did not fail could have shown the fault. Any can show a crash or a NaN."""
     now = {found.output: (found, ruling) for found, ruling in replay.outputs}
 
     def could(wrong: Measurement, was: Ruling) -> bool:
@@ -83,8 +90,6 @@ def _shows(regression: Regression, replay: Seen, trial: Trial) -> bool:
             return found is not None
         if ruling.blind in (CHAOTIC, RANDOM):
             return bool(wrong.wrong_shape) and wrong.output in trial.gate.sized
-        if ruling.status == "inaccurate":
-            return policy.CLEAR * distance(found) < distance(wrong)
         limits = (each.gate.limit(wrong.output) or 0 for each in (trial, regression.trial))
         if was.rule in ("broken", "lost_mask") or next(limits) <= next(limits):
             return True

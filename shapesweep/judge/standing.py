@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -172,28 +172,30 @@ class Standing:
         times -= Counter(each[-1] for each in sequences)
         return Debts(tuple(times.elements()), (*sequences, *(self._unbegun(trial) if trial else ())))
 
-    def _unbegun(self, trial: Trial) -> list[Calls]:
-        """A sequence from each neighbour of a harmful first shape at which no context of `trial` has begun."""
+    def _unbegun(self, trial: Trial) -> Iterator[Calls]:
+        """A sequence from each neighbour of a harmful first shape, unless `trial` has made a call after that one."""
         plan = self.plan
         if not self.harmful or self.lane.stateless or "probes" in plan.options:
-            return []
-        right = [seen.call for seen, status in trial.calls if status == "verified"]
-        firsts = {each[0].point for each in trial.sequences if each}
-        rules = [plan.model_rule, plan.builder_rules.get(self.lane.backend)]
-        return [
-            (Call(point, cases.flags((later := regressions.middling(right)).case)), later)
-            for point in Space(plan.signature, plan.envelope, rules).neighbours(
-                self.harmful, trial.profile.box
-            )
-            if right and point not in firsts and trial.shapes.get(point) not in ("invalid", "skipped")
-        ]
+            return
+        if not (right := [seen.call for seen, status in trial.calls if status == "verified"]):
+            return
+        later, firsts = regressions.middling(right), {each[0].point for each in trial.sequences if each[1:]}
+        flags = dict.fromkeys(cases.flags(each.case) for each in (later, *right))
+        unmade = {seen.call for seen in trial.evidence.calls if seen.status in ("invalid", "skipped")}
+        space = Space(
+            plan.signature, plan.envelope, [plan.model_rule, plan.builder_rules.get(self.lane.backend)]
+        )
+        for point in space.neighbours(self.harmful, trial.profile.box):
+            possible = [call for each in flags if (call := Call(point, each)) not in unmade]
+            if possible and point not in firsts:
+                yield possible[0], later
 
     def confirmed(self, trial: Trial) -> bool:
         """Whether it may vouch for its profile. A build is all that can be asked where no engine runs."""
         if self.lane.cannot_run:
             return self.plan.current
         return trial.confirmed and not (
-            self.outcomes(trial, "owed", "masked", "skipped") or self._unbegun(trial)
+            self.outcomes(trial, "owed", "masked", "skipped") or any(self._unbegun(trial))
         )
 
     @cached_property

@@ -6,11 +6,13 @@ import numpy as np
 import onnx
 import pytest
 
+from shapesweep.backends.protocol import Refusal
 from shapesweep.inputs import info
 from shapesweep.inputs.data import Recipe
 from shapesweep.isolation.host import Host
 from shapesweep.sweep.references import References
 from shapesweep.sweep.services import sessions
+from tests.graphs.test_rewrites import pool
 from tests.models.cases import Net
 from tests.support import save
 
@@ -45,3 +47,9 @@ def test_a_window_that_overhangs_averages_only_the_input(monkeypatch, tmp_path, 
     onnx.save(g.model(17), path := tmp_path / "pool.onnx", save_as_external_data=True)
     found = sessions.reference_session(path, expose=[inner]).run({"x": np.ones((1, 1, 31, 31))})
     assert found.keys() == {"y", inner} and found["y"].shape == (1, 1, 16, 16) and (found["y"] == 1).all()
+
+
+def test_an_old_release_refuses_a_pool_that_cannot_be_put_right(monkeypatch):
+    monkeypatch.setattr(sessions, "_MISCOUNTS", True)
+    with pytest.raises(Refusal, match="miscounts the last window"):
+        sessions.reference_session(save(pool([3], strides=[3], pads=[1, 1])))

@@ -135,10 +135,15 @@ def test_ceil_pool(data, opset, rank):
     kernel, strides = ints(data, 1, 4, rank), ints(data, 2, 3, rank)
     before = [data.draw(st.integers(0, size - 1)) for size in kernel]
     after = [data.draw(st.integers(0, max(a - b, 0))) for a, b in zip(kernel, strides, strict=True)]
-    model = pool(kernel, opset, strides=strides, pads=before + after)
-    result = rewritten("ceil-pool", model)
+    result = rewritten("ceil-pool", pool(kernel, opset, strides=strides, pads=before + after))
     assert not any(attribute(node, "count_include_pad") for node in result.graph.node)
-    assert_same(result, model, {"x": noise(2, 2, *ints(data, 4, 9, rank))})
+    # By the definition, as older releases of ONNX Runtime get the original wrong.
+    want = np.sin(x := noise(2, 2, *ints(data, 4, 9, rank)))
+    for axis, (size, stride, *pads) in enumerate(zip(kernel, strides, before, after, strict=True), 2):
+        rows = np.pad(np.moveaxis(want, axis, 0), [pads, *[(0, 0)] * (rank + 1)])
+        starts = range(0, min(len(rows) - size + stride, len(rows) - pads[1]), stride)
+        want = np.stack([rows[start : start + size].mean(0) for start in starts], axis)
+    np.testing.assert_allclose(run(result, {"x": x})[0], np.tanh(want), atol=1e-5)
 
 
 @quick

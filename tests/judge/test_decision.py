@@ -13,8 +13,9 @@ from shapesweep.judge.evidence import Evidence
 from shapesweep.judge.gates import Gate
 from shapesweep.judge.trials import judge
 from shapesweep.shapes import cases
+from shapesweep.shapes.profiles import Box
 from shapesweep.store.sweeps import History, Tolerances
-from shapesweep.store.trials import Measurement, Probe
+from shapesweep.store.trials import Call, CallOrder, Failure, Measurement, Probe
 from tests.synthetic import attempt_of, measured, plan_of, space_of
 
 SPACE = space_of(n=(0, 100))
@@ -150,11 +151,51 @@ def test_a_failure_in_fp32_must_be_cleared_in_fp16(coarse, expected):
     assert verdicts(attempts, 8, 64, precision="fp16") == expected
 
 
-@pytest.mark.parametrize(("fault", "expected"), [(50, "safe"), (3.5, "unsafe")])
-def test_a_doubtful_replay_clears_only_a_far_larger_fault(fault, expected):
-    wrong = attempt_of("a", 0, 100, probes=(*drawn(8, 0.2), *drawn(40, fault)))
-    cured = attempt_of("b", 0, 50, probes=(*drawn(8, 0.2), *drawn(40, 2, *[0.2] * policy.DRAWS)))
+@pytest.mark.parametrize(
+    ("fault", "replay", "expected"),
+    [
+        (drawn(40, 50), drawn(40, 2), "safe"),
+        (drawn(40, 1, nonfinite=1), drawn(40, 2), "safe"),
+        (drawn(40, 3.5), drawn(40, 2), "unsafe"),
+        (drawn(40, 50), drawn(40, 24, **TIE), "unsafe"),
+        (drawn(40, 1, nonfinite=1), drawn(40, 100, **TIE), "unsafe"),
+    ],
+)
+def test_a_doubtful_replay_clears_a_fault_only_near_its_gate_and_far_below_the_fault(fault, replay, expected):
+    wrong = attempt_of("a", 0, 100, probes=(*drawn(8, 0.2), *fault))
+    fresh = drawn(40, *[0.2] * (policy.DRAWS + 1))[1:]
+    cured = attempt_of("b", 0, 50, probes=(*drawn(8, 0.2), *replay, *fresh))
     assert verdicts([wrong, cured], 40, precision="fp32") == [expected]
+
+
+def test_fresh_draws_do_not_excuse_a_crash_that_followed_doubtful_numbers():
+    first, *fresh = drawn(40, 1.5, *[0.2] * policy.DRAWS)
+    crashed = replace(first, failure=Failure("time", "crashed"))
+    assert judged([*RIGHT, crashed, *fresh]).status == "crashed"
+
+
+def test_a_neighbour_of_harm_is_begun_with_flags_that_it_takes_and_followed_by_a_call():
+    def ran(size, case, sequence, error=2e-3):
+        return Probe((size,), case, (measured(error),), sequence=sequence)
+
+    def owed(*probes):
+        spoils = CallOrder((Call((1,), ""), Call((100,), "")), Box((0,), (9,)))
+        calls = ran(1, "", 0), ran(100, "", 0, 0.5), ran(1, "", 1), ran(100, "", 1, 0.5), ran(100, "", 2)
+        own = ran(100, "", 0), ran(50, "f=1", 0), ran(20, "f=0", 0), *probes
+        attempts = (
+            attempt_of("a", 0, 100, probes=calls, call_order=spoils),
+            attempt_of("b", 10, 100, probes=own),
+        )
+        findings = Findings(History(plan_of(SPACE), {each.trial: [each] for each in attempts}, ()))
+        standing = findings.standing_of(trial := findings.by_id["b"])
+        firsts = [each[0] for each in standing.debts(trial.profile, 0, trial).sequences]
+        assert standing.confirmed(trial) != bool(firsts)
+        return firsts
+
+    assert owed() == [Call((10,), "f=1")]
+    assert owed(Probe((10,), "f=1", invalid="no", sequence=1)) == [Call((10,), "")]
+    assert owed(ran(10, "f=1", 1)) == [Call((10,), "f=1")]
+    assert owed(ran(10, "f=1", 1), ran(50, "f=1", 1)) == []
 
 
 def test_a_fault_that_both_precisions_see_leaves_the_narrower_profile():

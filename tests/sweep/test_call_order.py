@@ -78,7 +78,9 @@ def test_a_fault_of_the_shape_starts_no_profile_above_the_corner(swept):
     assert verdict(result, 4, 128, 128) == "unsafe"
 
 
-@pytest.mark.parametrize(("stage", "flags"), [("close", ()), ("time", ()), ("time", ("--latency",))])
+@pytest.mark.parametrize(
+    ("stage", "flags"), [("close", ()), ("time", ()), ("time at batch 2 or 3", ("--latency",))]
+)
 def test_a_crash_on_the_context_that_is_timed_counts(swept, monkeypatch, stage, flags):
     monkeypatch.setitem(ENVIRONMENT, "CRASH_IN", stage)
     result = swept("none", "--grid", "exact", *flags)

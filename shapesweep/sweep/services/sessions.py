@@ -5,25 +5,34 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from shapesweep.backends import ort
+from shapesweep.backends.protocol import Refusal
 from shapesweep.graphs import files, skeleton
 from shapesweep.graphs.rewrites.ceil_pool import overhangs, pad_before_pooling
-from shapesweep.graphs.walking import all_nodes
+from shapesweep.graphs.walking import all_nodes, node_label
 
-# Below opset 19, earlier releases miscount a pool's last window just as TensorRT-RTX does, and so would vouch for it.
+# Earlier releases miscount a pool's last window just as TensorRT-RTX does, and so would vouch for it.
 _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
 
 
 def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
     """`settings` are those of `ort.Session`."""
-    if not _MISCOUNTS:
-        return ort.Session(model, **settings)
-    proto = skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model)
-    if not any(map(overhangs, all_nodes(proto.graph))):
+    if not _MISCOUNTS or not _pools(
+        proto := skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model)
+    ):
         return ort.Session(model, **settings)
     if isinstance(model, Path):
         proto, settings["weights"] = files.load(model), model.parent
     pad_before_pooling(proto)
+    if left := _pools(proto):
+        raise Refusal(
+            f"ONNX Runtime {ort.VERSION} miscounts the last window of AveragePool '{node_label(left[0])}'. "
+            "Install 1.30 or later."
+        )
     return ort.Session(proto.SerializeToString(), **settings)
+
+
+def _pools(model: ModelProto) -> list[NodeProto]:
+    return [node for each in (model.graph, *model.functions) for node in all_nodes(each) if overhangs(node)]
