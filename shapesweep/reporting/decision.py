@@ -80,7 +80,9 @@ def table(findings: Findings) -> list[tuple[str, ...]]:
             telling = first and (first.failed or not findings.standing(target).condemnation) and first.worst
             wrong = error(needed(telling[1])) if telling and not telling[1].nonfinite else "-"
             where = span(signature, first.profile.box) if first else "-"
-            rows.append((label, _verdict(findings, target), where, wrong, "-", "-", ""))
+            verdict = _verdict(findings, target)
+            size = text.size_text(first.memory) if verdict == "too large" and first and first.memory else "-"
+            rows.append((label, verdict, where, wrong, "-", size, ""))
     groups = [[row for row in rows if row[0] == name] for name in dict.fromkeys(row[0] for row in rows)]
     return (
         rows
@@ -213,7 +215,7 @@ def memory(findings: Findings) -> Iterator[str]:
         words = "Memory is the builder's figure for weights and one context, with the inputs and outputs."
         words += f" Loading adds about {text.size_text(more)}." * bool(more)
         if limit and more < limit < target.profiles[0].memory + more:
-            words += f" To leave room for that, give --memory {(limit - more) // 2**20}M."
+            words += f" If only {text.size_text(limit)} is free, give --memory {(limit - more) // 2**20}M."
         yield words
 
 
@@ -253,7 +255,7 @@ def next_step(findings: Findings, folder: Path) -> str:
         flags = " --accept-built" if built else ""
         if built and wider.coverage > target.coverage:
             flags += f"  # takes {target.precision}; --precision {wider.precision} covers more"
-        elif built and sum(bool(each.profiles) for each in findings.safe.targets) > 1:
+        elif built and findings.safe.targets[1:]:
             flags += f"  # takes {target.precision}"
         steps.insert(0, f"shapesweep ship {run} --out deploy{flags}")
     if any("Raise --max-builds" in each for each in findings.history.undone):

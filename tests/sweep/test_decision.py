@@ -68,7 +68,9 @@ def test_the_builders_figure_comes_with_the_limit_that_leaves_room_for_loading(m
     options = {"max": "8x4x512x512", "build_only": True, "max_builds": 1}
     whole = sweep(model("unet_concat"), **options, out="whole").trials.memory_bytes[0] // 2**20 + 1
     tight, roomy = (sweep(model("unet_concat"), memory=f"{whole + n}M", **options) for n in (10, 60))
-    assert f"give --memory {whole - 40}M" in " ".join(str(tight).split()) and "leave room" not in str(roomy)
+    assert f"give --memory {whole - 40}M" in " ".join(str(tight).split()) and "is free" not in str(roomy)
+    row = str(sweep(model("unet_concat"), memory=f"{whole - 10}M", **options, grid="exact")).splitlines()[3]
+    assert "too large" in row and row.endswith("MiB")
 
 
 @pytest.mark.slow
