@@ -155,6 +155,7 @@ class Costs:
         return max([(waiting + sum(max(each, 0) for each in own)) / workers, *own])
 
     def seconds(self, job: Job) -> float:
-        calls = len(job.exactly or ()) + sum(map(len, job.replays)) or 3
-        probing = self.confirmation if job.thorough else self.load + calls * (self.shape + self.reference)
+        # A shape that comes again on a context has its kernels and its reference already.
+        new = sum(len({call.point for call in calls}) for calls in (job.exactly or (), *job.replays)) or 3
+        probing = self.confirmation if job.thorough else self.load + new * (self.shape + self.reference)
         return (0 if job.reuses else self.build) + probing

@@ -163,6 +163,7 @@ class Joiner:
         turns = itertools.product(range(_SWITCHING_ROUNDS), range(len(places)), range(contexts))
         log = self.site.folder / "logs" / "switching.log"
         failure = None
+        self.site.progress.say("switching between profiles and contexts")
         with (
             self.runner.engine_for(job, log, None) as engine,
             closing(Context(engine, None)) as context,

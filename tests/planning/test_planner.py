@@ -9,7 +9,7 @@ from shapesweep.judge.trials import judge
 from shapesweep.planning.jobs import Costs, Limits, Purpose, Track
 from shapesweep.planning.planner import next_jobs
 from shapesweep.shapes.profiles import Profile
-from shapesweep.store.trials import Attempt, Failure, Measurement, Probe
+from shapesweep.store.trials import Attempt, Call, Failure, Measurement, Probe
 from tests.synthetic import plan_of, space_of
 
 SPACE = space_of(batch=(1, 8), h=(32, 704), w=(32, 704))
@@ -111,6 +111,11 @@ def test_the_time_left_is_no_less_than_a_running_confirmation_needs():
     assert costs.left(32, [(job, 30)], workers=16) == 80
     assert costs.left(320, [(job, 30)], workers=2) == 200
     assert costs.left(32, [(job, 200)], workers=16) is None
+
+
+def test_a_thousand_replays_of_one_call_cost_one_new_shape():
+    job = replace(simulate()[0][0], thorough=False, reuses=True, exactly=(Call(ASKED.max, ""),) * 1000)
+    assert Costs(load=1, shape=4, reference=2).seconds(job) == 7
 
 
 def _track(plan, lane, trials=(), **fields):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import statistics
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -28,13 +27,11 @@ from shapesweep.errors import ForeignEngine, NotInstalled
 from shapesweep.inputs.data import Pool
 from shapesweep.judge import policy
 from shapesweep.measure import noise
+from shapesweep.measure.latency import latency
 from shapesweep.shapes.profiles import InputRange
 from shapesweep.store.sweeps import Yardstick
 from shapesweep.store.trials import Measurement
 from shapesweep.sweep.services import stored
-
-_TIMED_RUNS = 100
-_TIMED_MS = 200
 
 
 class _Feeds(dict[str, np.ndarray]):
@@ -143,9 +140,7 @@ class Compiler:
     def time(self, reference: Path) -> tuple[float, float]:
         """The median and the 95th percentile, in milliseconds."""
         feeds, _ = stored.read(reference)
-        first = statistics.median(self._loaded.time(feeds, 3))
-        times = self._loaded.time(feeds, int(min(max(_TIMED_MS / max(first, 1e-3), 10), _TIMED_RUNS)))
-        return statistics.median(times), float(np.percentile(times, 95))
+        return latency(lambda count: self._loaded.time(feeds, count))
 
     def release(self) -> None:
         """Destructors can crash too, and in a service they would."""
