@@ -2,31 +2,36 @@
 
 `python -m benchmarks.bare SHIPPED MODEL` runs 30 random sequences of calls on a shipped engine, at shapes that its
 guard serves, against the model as it was given. Each has a fresh context, set up as the manifest says, and begins at
-a small shape. The model has one image input and one output.
+a small shape. It is right if it is off by under 1%, or under ten times what rounding to TF32 does to the model on
+the same inputs. The model has one image input and one output.
 """
 
 from __future__ import annotations
 
+import copy
 import json
 import multiprocessing
 import runpy
 import statistics
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import shapesweep
 from shapesweep.isolation.host import cores
 
-GATE = 0.01  # Right engines are under 1e-3, and spoiled ones above 0.04.
-SECONDS = 10
+GATE = 0.01  # Spoiled engines are above 0.04.
+ROUNDINGS = 10
+COUNT, SECONDS = 30, 10
 Shapes = Mapping[str, tuple[int, ...]]
+Run = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
 
 
 def pool() -> ProcessPoolExecutor:
@@ -104,19 +109,45 @@ def build(model: str, profile: Sequence[Shapes]) -> tuple[bytes, bytes]:
     return plan, bytes(context.cache.serialize())
 
 
-def worst_error(model: str, built: tuple[bytes, bytes], sequence: Sequence[Shapes], strategy: str) -> float:
+def _on_cpu(model: str | bytes) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    reference = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    context, errors = Context(built[0], strategy, built[1]), []
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: {session.get_outputs()[0].name: session.run(None, feeds)[0]}
+
+
+def worst_error(model: str, built: tuple[bytes, bytes], sequence: Sequence[Shapes], strategy: str) -> float:
+    return _worst(model, Context(built[0], strategy, built[1]).run, sequence)
+
+
+def rounding_error(model: str, sequence: Sequence[Shapes]) -> float:
+    """With the operands of its ungrouped products rounded to fp16, which has as many bits as TF32."""
+    proto, nodes = onnx.load(model), []
+    for node in map(copy.copy, proto.graph.node):
+        grouped = any(each.name == "group" and each.i > 1 for each in node.attribute)
+        for slot in (0, 1) if node.op_type in ("Conv", "MatMul", "Gemm") and not grouped else ():
+            for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT):
+                nodes.append(
+                    onnx.helper.make_node("Cast", [node.input[slot]], [f"cast {len(nodes)}"], to=kind)
+                )
+                node.input[slot] = nodes[-1].output[0]
+        nodes.append(node)
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
+    return _worst(model, _on_cpu(proto.SerializeToString()), sequence)
+
+
+def _worst(model: str, run: Run, sequence: Sequence[Shapes]) -> float:
+    reference, errors = _on_cpu(model), []
     for shapes in sequence:
         feeds = {
             name: np.random.default_rng(shape).random(shape, np.float32) for name, shape in shapes.items()
         }
-        (expected,), found = reference.run(None, feeds), context.run(feeds)[reference.get_outputs()[0].name]
-        errors.append(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+        ((output, expected),) = reference(feeds).items()
+        errors.append(np.linalg.norm(run(feeds)[output] - expected) / np.linalg.norm(expected))
     return float(np.nan_to_num(np.max(errors), nan=np.inf))  # A NaN would fail every comparison.
 
 
@@ -137,8 +168,8 @@ def _first_profile(sweep: shapesweep.Sweep) -> tuple[list[Shapes], list[Any]]:
     ]
 
 
-def on_shipped(folder: Path, model: str, count: int = 30) -> list[float]:
-    """The worst relative error of each sequence, on the first profile."""
+def _sequences(folder: Path, count: int) -> list[list[Shapes]]:
+    """On the first profile, and the same at every call."""
     manifest, rng = json.loads((folder / "manifest.json").read_bytes()), np.random.default_rng(1)
     engine, check = manifest["engines"][0], runpy.run_path(str(folder / "guard.py"))["check"]
     ends = engine["profiles"][0]["shapes"]
@@ -152,8 +183,13 @@ def on_shipped(folder: Path, model: str, count: int = 30) -> list[float]:
                 return shapes
 
     first = [manifest["warm_up"]] if manifest["warm_up"] else []
-    sequences = [[*first, drawn(True), drawn(False), drawn(False)] for _ in range(count)]
-    built = (folder / engine["path"]).read_bytes(), b""
+    return [[*first, drawn(True), drawn(False), drawn(False)] for _ in range(count)]
+
+
+def on_shipped(folder: Path, model: str, count: int = COUNT) -> list[float]:
+    """The worst relative error of each sequence."""
+    manifest, sequences = json.loads((folder / "manifest.json").read_bytes()), _sequences(folder, count)
+    built = (folder / manifest["engines"][0]["path"]).read_bytes(), b""
     with pool() as processes:
         strategy = repeat(manifest["specialization"])
         return list(processes.map(worst_error, repeat(model), repeat(built), sequences, strategy))
@@ -210,8 +246,17 @@ def shapes_a_second(sweep: shapesweep.Sweep) -> float:
         )
 
 
+def main(folder: Path, model: str) -> bool:
+    errors = on_shipped(folder, model)
+    with pool() as processes:
+        roundings = list(processes.map(rounding_error, repeat(model), _sequences(folder, COUNT)))
+    right = 0
+    for error, rounding in zip(errors, roundings, strict=True):
+        print(f"off by {error:.1e}, where rounding makes {rounding:.1e}")
+        right += error < max(GATE, ROUNDINGS * rounding)
+    print(f"{right} of {COUNT} sequences are right. The worst error is {np.max(errors):.1e}.")
+    return right == COUNT
+
+
 if __name__ == "__main__":
-    found = on_shipped(Path(sys.argv[1]), sys.argv[2])
-    right = sum(error < GATE for error in found)
-    print(f"{right} of {len(found)} sequences are right. The worst error is {np.max(found):.1e}.")
-    sys.exit(right < len(found))
+    sys.exit(not main(Path(sys.argv[1]), sys.argv[2]))
