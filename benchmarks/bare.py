@@ -3,7 +3,7 @@
 `python -m benchmarks.bare SHIPPED MODEL` runs 30 random sequences of calls on a shipped engine, at shapes that its
 guard serves, against the model as it was given. Each has a fresh context, set up as the manifest says, and begins at
 a small shape. It is right if it is off by under 1%, or under ten times what rounding to TF32 does to the model on
-the same inputs. The model has one image input and one output.
+the same inputs; but never by 4%, where spoiled contexts begin. The model has one image input and one output.
 """
 
 from __future__ import annotations
@@ -27,8 +27,7 @@ import onnx
 import shapesweep
 from shapesweep.isolation.host import cores
 
-GATE = 0.01  # Spoiled engines are above 0.04.
-ROUNDINGS = 10
+GATE, ROUNDINGS, SPOILED = 0.01, 10, 0.04
 COUNT, SECONDS = 30, 10
 Shapes = Mapping[str, tuple[int, ...]]
 Run = Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]
@@ -124,16 +123,19 @@ def worst_error(model: str, built: tuple[bytes, bytes], sequence: Sequence[Shape
 
 
 def rounding_error(model: str, sequence: Sequence[Shapes]) -> float:
-    """With the operands of its ungrouped products rounded to fp16, which has as many bits as TF32."""
+    """With the operands of its ungrouped products rounded to TF32's 11 bits, by Veltkamp's splitting."""
     proto, nodes = onnx.load(model), []
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(2**13 + 1, np.float32), "splitter"))
+
+    def add(kind: str, *inputs: str) -> str:
+        nodes.append(onnx.helper.make_node(kind, inputs, [name := f"rounding {len(nodes)}"]))
+        return name
+
     for node in map(copy.copy, proto.graph.node):
         grouped = any(each.name == "group" and each.i > 1 for each in node.attribute)
         for slot in (0, 1) if node.op_type in ("Conv", "MatMul", "Gemm") and not grouped else ():
-            for kind in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT):
-                nodes.append(
-                    onnx.helper.make_node("Cast", [node.input[slot]], [f"cast {len(nodes)}"], to=kind)
-                )
-                node.input[slot] = nodes[-1].output[0]
+            large = add("Mul", node.input[slot], "splitter")
+            node.input[slot] = add("Sub", large, add("Sub", large, node.input[slot]))
         nodes.append(node)
     del proto.graph.node[:]
     proto.graph.node.extend(nodes)
@@ -253,7 +255,7 @@ def main(folder: Path, model: str) -> bool:
     right = 0
     for error, rounding in zip(errors, roundings, strict=True):
         print(f"off by {error:.1e}, where rounding makes {rounding:.1e}")
-        right += error < max(GATE, ROUNDINGS * rounding)
+        right += error < np.clip(ROUNDINGS * rounding, GATE, SPOILED)
     print(f"{right} of {COUNT} sequences are right. The worst error is {np.max(errors):.1e}.")
     return right == COUNT
 

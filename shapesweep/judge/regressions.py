@@ -71,12 +71,16 @@ def outcome(regression: Regression, trial: Trial) -> Outcome:
 
 
 def _is_only_rounding(regression: Regression, replay: Seen) -> bool:
-    """Of a replay that fresh draws excused. It must be near its gate, and far nearer than the failure was."""
-    was = regression.seen
-    before = WORST if was.probe.failure or was.worst[0].nonfinite else distance(was.worst[0])
-    doubts = [(found, ruling) for found, ruling in replay.outputs if ruling.status == "inaccurate"]
+    """Of a replay that fresh draws excused. Each output must be near its gate, and far nearer than where it failed."""
+    before = {
+        found.output: distance(found)
+        for found, ruling in regression.seen.outputs
+        if ruling.status == "inaccurate" and not found.nonfinite
+    }
     return regression.times == 1 and all(
-        ruling.rule == "near" and policy.CLEAR * distance(found) < before for found, ruling in doubts
+        ruling.rule == "near" and policy.CLEAR * distance(found) < before.get(found.output, WORST)
+        for found, ruling in replay.outputs
+        if ruling.status == "inaccurate"
     )
 
 

@@ -173,22 +173,23 @@ class Standing:
         return Debts(tuple(times.elements()), (*sequences, *(self._unbegun(trial) if trial else ())))
 
     def _unbegun(self, trial: Trial) -> Iterator[Calls]:
-        """A sequence from each neighbour of a harmful first shape, unless `trial` has made a call after that one."""
+        """A sequence from each neighbour of a harmful first shape, unless `trial` has run another shape after it."""
         plan = self.plan
         if not self.harmful or self.lane.stateless or "probes" in plan.options:
             return
-        if not (right := [seen.call for seen, status in trial.calls if status == "verified"]):
-            return
-        later, firsts = regressions.middling(right), {each[0].point for each in trial.sequences if each[1:]}
-        flags = dict.fromkeys(cases.flags(each.case) for each in (later, *right))
+        right = [seen.call for seen, status in trial.calls if status == "verified"]
+        firsts = {own[0].point for own in trial.sequences if any(each.point != own[0].point for each in own)}
         unmade = {seen.call for seen in trial.evidence.calls if seen.status in ("invalid", "skipped")}
         space = Space(
             plan.signature, plan.envelope, [plan.model_rule, plan.builder_rules.get(self.lane.backend)]
         )
         for point in space.neighbours(self.harmful, trial.profile.box):
-            possible = [call for each in flags if (call := Call(point, each)) not in unmade]
-            if possible and point not in firsts:
-                yield possible[0], later
+            if point in firsts or not (others := [each for each in right if each.point != point]):
+                continue
+            later = regressions.middling(others)
+            calls = (Call(point, cases.flags(each.case)) for each in (later, *right))
+            if first := next((each for each in calls if each not in unmade), None):
+                yield first, later
 
     def confirmed(self, trial: Trial) -> bool:
         """Whether it may vouch for its profile. A build is all that can be asked where no engine runs."""
@@ -265,7 +266,12 @@ class Standing:
             return Hazard(whole, f"{precision} is inaccurate ({fault.cause}): {fault.message}", fault.cause)
         for own in self.masked.values():
             source = own[0].trial
-            words = f"{precision} is too coarse to rule out the fault of trial {source.id} in {source.lane.precision}"
+            why = (
+                "its replay is in too much doubt"
+                if source.lane.precision == precision
+                else f"{precision} is too coarse"
+            )
+            words = f"{why} to rule out the fault of trial {source.id} in {source.lane.precision}"
             return Hazard(whole, words, "mismatch", source.id)
         return None
 

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 from shapesweep.backends.protocol import Refusal
@@ -53,3 +54,15 @@ def test_an_old_release_refuses_a_pool_that_cannot_be_put_right(monkeypatch):
     monkeypatch.setattr(sessions, "_MISCOUNTS", True)
     with pytest.raises(Refusal, match="miscounts the last window"):
         sessions.reference_session(save(pool([3], strides=[3], pads=[1, 1])))
+
+
+def test_a_pool_in_a_function_is_put_right_too(monkeypatch):
+    monkeypatch.setattr(sessions, "_MISCOUNTS", True)
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17, "own": 1]>
+        main (float[1, 1, 3, 3] x) => (float[1, 1, 2, 2] y) { y = own.Pool<up = 1>(x) }
+        <domain: "own", opset_import: ["": 17]>
+        Pool<up>(a) => (b) {
+            b = AveragePool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode: int = @up, count_include_pad = 1>(a)
+        }""")
+    assert (sessions.reference_session(save(model)).run({"x": np.ones((1, 1, 3, 3))})["y"] == 1).all()

@@ -168,6 +168,27 @@ def test_a_doubtful_replay_clears_a_fault_only_near_its_gate_and_far_below_the_f
     assert verdicts([wrong, cured], 40, precision="fp32") == [expected]
 
 
+@pytest.mark.parametrize(("before", "expected"), [(0.2, "safe"), (3.5, "unsafe")])
+def test_each_output_of_a_doubtful_replay_is_held_to_its_own_failure(before, expected):
+    def both(size, *pairs):
+        return [
+            Probe((size,), cases.redrawn("", draw), (measured(y / 100), measured(z / 100, output="z")))
+            for draw, (y, z) in enumerate(pairs)
+        ]
+
+    wrong = attempt_of("a", 0, 100, probes=(*both(8, (0.2, 0.2)), *both(40, (50, before))))
+    replays = both(40, (0.2, 2.9), *[(0.2, 0.2)] * policy.DRAWS)
+    cured = attempt_of("b", 0, 50, probes=(*both(8, (0.2, 0.2)), *replays))
+    assert verdicts([wrong, cured], 40, precision="fp32") == [expected]
+
+
+def test_replays_that_flicker_do_not_clear_a_fault_that_came_and_went():
+    wrong = attempt_of("a", 0, 100, precision="fp16", probes=(*drawn(40, 0.2), *drawn(40, 50)))
+    flickering = (*drawn(40, 0.2), *drawn(40, 2.9)) * (policy.REPLAYS // 2)
+    cured = attempt_of("b", 0, 50, probes=(*flickering, *drawn(40, *[0.2] * (policy.DRAWS + 1))[1:]))
+    assert verdicts([wrong, cured], 40, precision="fp32") == ["unsafe"]
+
+
 def test_fresh_draws_do_not_excuse_a_crash_that_followed_doubtful_numbers():
     first, *fresh = drawn(40, 1.5, *[0.2] * policy.DRAWS)
     crashed = replace(first, failure=Failure("time", "crashed"))
@@ -194,7 +215,7 @@ def test_a_neighbour_of_harm_is_begun_with_flags_that_it_takes_and_followed_by_a
 
     assert owed() == [Call((10,), "f=1")]
     assert owed(Probe((10,), "f=1", invalid="no", sequence=1)) == [Call((10,), "")]
-    assert owed(ran(10, "f=1", 1)) == [Call((10,), "f=1")]
+    assert owed(ran(10, "f=1", 1), ran(10, "f=1#1", 1)) == [Call((10,), "f=1")]
     assert owed(ran(10, "f=1", 1), ran(50, "f=1", 1)) == []
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, inliner
 
 from shapesweep.backends import ort
 from shapesweep.backends.protocol import Refusal
@@ -20,11 +20,11 @@ _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
 def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
     """`settings` are those of `ort.Session`."""
     if not _MISCOUNTS or not _pools(
-        proto := skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model)
+        proto := _inlined(skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model))
     ):
         return ort.Session(model, **settings)
     if isinstance(model, Path):
-        proto, settings["weights"] = files.load(model), model.parent
+        proto, settings["weights"] = _inlined(files.load(model)), model.parent
     pad_before_pooling(proto)
     if left := _pools(proto):
         raise Refusal(
@@ -35,4 +35,8 @@ def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
 
 
 def _pools(model: ModelProto) -> list[NodeProto]:
-    return [node for each in (model.graph, *model.functions) for node in all_nodes(each) if overhangs(node)]
+    return list(filter(overhangs, all_nodes(model.graph)))
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    return inliner.inline_local_functions(model) if model.functions else model
