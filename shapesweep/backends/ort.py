@@ -68,9 +68,8 @@ class Session:
         if memory and not cuda:
             self._limit(options, memory)
         if expose:
-            model, weights = (
-                (model.read_bytes(), model.parent) if isinstance(model, Path) else (model, weights)
-            )
+            if isinstance(model, Path):
+                weights, model = model.parent, model.read_bytes()
             # Protobuf merges messages that are laid end to end.
             more = ModelProto(graph=GraphProto(output=[ValueInfoProto(name=name) for name in expose]))
             model += more.SerializeToString()

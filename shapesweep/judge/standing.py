@@ -124,7 +124,7 @@ class Standing:
         ran = trial.unproven or trial.points("inconclusive", "ignored", "skipped")
         if trial.status == "built" and not (self.lane.cannot_run or ran):
             return False
-        rules, profile = (plan.model_rule, plan.builder_rules.get(self.lane.backend)), trial.profile
+        rules, profile = plan.rules(self.lane.backend), trial.profile
         top = plan.signature.sizes(profile.max)
         overhangs = not all(each.holds(top) for each in limits(plan.signature, plan.envelope, rules))
         for point in profile.points[: 2 if overhangs else 3]:
@@ -180,9 +180,7 @@ class Standing:
         right = [seen.call for seen, status in trial.calls if status == "verified"]
         firsts = {own[0].point for own in trial.sequences if any(each.point != own[0].point for each in own)}
         unmade = {seen.call for seen in trial.evidence.calls if seen.status in ("invalid", "skipped")}
-        space = Space(
-            plan.signature, plan.envelope, [plan.model_rule, plan.builder_rules.get(self.lane.backend)]
-        )
+        space = Space(plan.signature, plan.envelope, plan.rules(self.lane.backend))
         for point in space.neighbours(self.harmful, trial.profile.box):
             if point in firsts or not (others := [each for each in right if each.point != point]):
                 continue

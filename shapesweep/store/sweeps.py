@@ -184,6 +184,10 @@ class Plan:
     def rounding(self, lane: Lane) -> Rounding | None:
         return (self.roundings or {}).get(lane.name)
 
+    def rules(self, backend: str) -> tuple[Rule | None, Rule | None]:
+        """The model's, and that of this backend's builder."""
+        return self.model_rule, self.builder_rules.get(backend)
+
     def lane(self, backend: str, precision: str) -> Lane:
         return next(lane for lane in self.lanes if (lane.backend, lane.precision) == (backend, precision))
 

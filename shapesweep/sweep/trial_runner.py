@@ -66,9 +66,7 @@ class TrialRunner:
         self.live_status = LiveStatus(setup.plan, self._progress)
         plan = setup.plan
         self.spaces: Mapping[str, Space] = {
-            lane.backend: Space(
-                plan.signature, plan.envelope, [plan.model_rule, plan.builder_rules.get(lane.backend)]
-            )
+            lane.backend: Space(plan.signature, plan.envelope, plan.rules(lane.backend))
             for lane in plan.lanes
         }
         space = Space(plan.signature, plan.envelope, [plan.model_rule])

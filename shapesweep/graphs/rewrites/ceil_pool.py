@@ -12,8 +12,11 @@ from shapesweep.graphs.walking import attribute, node_label
 
 def overhangs(node: NodeProto) -> bool:
     """ONNX counts the padding of such a pool, but not what `ceil_mode` adds. TensorRT-RTX counts both."""
-    both = attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)
-    return node.op_type == "AveragePool" and bool(both) and max(attribute(node, "strides", [1])) > 1
+    return (
+        node.op_type == "AveragePool"
+        and all(attribute(node, name, 0) for name in ("ceil_mode", "count_include_pad"))
+        and max(attribute(node, "strides", [1])) > 1
+    )
 
 
 def pad_before_pooling(model: ModelProto, nodes: Collection[str] | None = None) -> list[str]:
