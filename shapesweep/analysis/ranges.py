@@ -207,10 +207,7 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
         lane.backend,
         lane.precision,
         lane.gpu,
-        tuple(
-            replace(safe_profile(trial, space), values=plan.values_of(trial.attempt.place))
-            for trial in chosen
-        ),
+        tuple(safe_profile(trial, space, plan) for trial in chosen),
         coverage,
         builder_rule,
         hazards,
@@ -218,7 +215,7 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
         lane.typing,
         lane.converted if chosen else "",
         lane.kept_in_fp32 if lane.converted else (),
-        tuple(safe_profile(trial, space) for trial in provisional),
+        tuple(safe_profile(trial, space, plan) for trial in provisional),
         _warm_ups(standing.trials),
         lane.unasked,
     )
@@ -236,7 +233,7 @@ def _beyond_memory(standing: Standing, whole: Box, chosen: Sequence[Box]) -> tup
     return tuple(Hazard(box, words, trial=largest.id) for box in subtract(whole, Box(whole.min, top)))
 
 
-def safe_profile(trial: Trial, space: Space) -> SafeProfile:
+def safe_profile(trial: Trial, space: Space, plan: Plan) -> SafeProfile:
     box, verified = trial.profile.box, trial.status == "verified"
     passed = frozenset(trial.points("verified") if verified else ())
     drawn = {probe.point for attempt in trial.attempts for probe in attempt.probes if probe.uniform}
@@ -264,6 +261,7 @@ def safe_profile(trial: Trial, space: Space) -> SafeProfile:
             len(set(space.values(axis, box).tolist()) - {point[axis] for point in passed})
             for axis in box.varying
         ),
+        values=plan.values_of(trial.attempt.place),
     )
 
 

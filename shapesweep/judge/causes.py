@@ -19,7 +19,7 @@ _NOISE = re.compile(
 
 # The first that matches wins: an unsupported operator can arrive as an assertion, for one.
 _CAUSES: dict[Cause, str] = {
-    "out_of_memory": r"OutOfMemory|out.of.memory|insufficient (workspace|memory)|within workspace limit"
+    "out_of_memory": r"OutOfMemory|[Oo]ut.of.memory|insufficient (workspace|memory)|within workspace limit"
     r"|bad_alloc|MemoryError|Failed to allocate|[Uu]nable to allocate|bad allocation"
     r"|Cannot allocate memory|Available memory of",
     "unsupported_op": r"has no runners|Plugin not found|No importer registered|UNSUPPORTED_NODE|NOT_IMPLEMENTED"

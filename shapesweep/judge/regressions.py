@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from shapesweep.judge import policy
@@ -18,7 +18,7 @@ from shapesweep.store.trials import Call, Calls, Measurement
 Outcome = Literal["cleared", "owed", "masked", "skipped", "failed"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Regression:
     """A call that failed in `trial`. If its `sequence` may have mattered, that must be replayed on a fresh context.
 
@@ -28,7 +28,7 @@ class Regression:
     trial: Trial
     seen: Seen
     sequence: Calls = ()
-    times: int = 1
+    times: int = field(default=1, compare=False)  # Each profile shares them out in its own way.
 
     @property
     def call(self) -> Call:

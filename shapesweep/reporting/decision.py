@@ -143,7 +143,8 @@ def reason(findings: Findings) -> list[str]:
 def large_error(findings: Findings) -> list[str]:
     """fp32 passes within its noise however large that is, as there is no finer precision to turn to."""
     target = findings.choice()[0]
-    if not target or target.precision != "fp32" or "tolerance" in findings.plan.options:
+    gates = findings.plan.tolerances
+    if not target or target.precision != "fp32" or gates.default is not None or gates.outputs:
         return []
     if (worst := max((each.error or 0 for each in target.profiles), default=0)) <= policy.LIMITS["fp16"]:
         return []

@@ -76,10 +76,10 @@ def keep_old_manifest(old: Path, folder: Path) -> None:
 
 
 def write(
-    folder: Path, findings: Findings, target: Target, joiner: Joiner, engines: Sequence[Joint]
+    folder: Path, findings: Findings, safe: SafeRanges, joiner: Joiner, engines: Sequence[Joint]
 ) -> list[dict[str, Any]]:
-    """Returns what the manifest says of each engine."""
-    lane, safe = joiner.lane, _answer(findings, target, engines)
+    """`safe` is the `answer` for these engines. Returns what the manifest says of each."""
+    lane, (target,) = joiner.lane, safe.targets
     build = Build.of(safe, target, Path(), [each.places for each in engines])
     weights = _copy_model(joiner.model, folder)
     rows = []
@@ -202,19 +202,20 @@ def _copy_model(model: Path, folder: Path) -> dict[str, str]:
     return digests
 
 
-def _answer(findings: Findings, target: Target, engines: Sequence[Joint]) -> SafeRanges:
-    """The run's answer for this precision, in which a profile counts as verified only if its shipped engine is."""
+def answer(findings: Findings, target: Target, engines: Sequence[Joint]) -> SafeRanges:
+    """The run's answer for this precision, in which a profile is verified only as far as its shipped engine is."""
     trials = {
         place: trial for joint in engines for place, trial in zip(joint.places, joint.trials, strict=True)
     }
     profiles = []
     for place, each in enumerate(target.profiles):
-        safe_here = ranges.safe_profile(trials[place], findings.space(target))
-        unchecked = [box for box in safe_here.unchecked if not any(map(box.holds, each.passed))]
-        both = replace(each, unchecked=tuple(dict.fromkeys([*each.unchecked, *unchecked])))
-        profiles.append(both if safe_here.verified == each.verified else replace(safe_here, trial=each.trial))
+        shipped = ranges.safe_profile(trials[place], findings.space(target), findings.plan)
+        unchecked = (box for box in shipped.unchecked if not any(map(box.holds, each.passed)))
+        own = each if shipped.verified == each.verified and not shipped.capped else shipped
+        profiles.append(
+            replace(own, trial=each.trial, unchecked=tuple(dict.fromkeys([*each.unchecked, *unchecked])))
+        )
     safe, built = findings.safe, not all(each.verified for each in profiles)
-    own = replace(target, profiles=tuple(profiles), unasked=False)
     rule = ranges.revised(
         safe.model_rule, [p for trial in trials.values() for p in trial.points("invalid")], safe.signature
     )
@@ -224,7 +225,7 @@ def _answer(findings: Findings, target: Target, engines: Sequence[Joint]) -> Saf
         model=Path(safe.model).name,
         source="",
         files=None,
-        targets=(own,),
+        targets=(replace(target, profiles=tuple(profiles), unasked=False),),
         accept_built=built,
     )
 

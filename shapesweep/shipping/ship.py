@@ -94,7 +94,8 @@ def ship(
         if any(each.status != "verified" for each in engines) and not accept_built:
             return _unchecked("the outputs proved nothing", target)
         packing.keep_old_manifest(out, staged)
-        rows = packing.write(staged, findings, target, joiner, engines)
+        safe = packing.answer(findings, target, engines)
+        rows = packing.write(staged, findings, safe, joiner, engines)
         here.host.watch.check()
         replaced = (out / packing.MANIFEST).exists()
         _replace(out, staged)
@@ -124,7 +125,7 @@ def ship(
         sentences.append(
             f"The model rejected {where}, against its rule, so the guard passes only shapes that were tried."
         )
-    if any(each.capped or each.unchecked for each in target.profiles):
+    if any(each.capped or each.unchecked for each in safe.targets[0].profiles):
         sentences.append("Some shapes could not be checked, and the guard calls them unknown.")
     example = ", as example.py does" if (out / "example.py").exists() else ""
     sentences.append(f"Put guard.py or guard.hpp in front of it{example}.")

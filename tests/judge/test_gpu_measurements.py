@@ -76,3 +76,5 @@ def test_a_large_error_that_passes_in_fp32_is_explained():
     assert result.safe.check("3x3x48x320", precision="fp32").verdict == "safe"
     assert "An error of 11% passes, as rounding alone explains it" in str(result)
     assert "An error of" not in str(measured("minilm"))
+    tolerated = shapesweep.load("rec", tolerance=0.9)
+    assert tolerated.findings.choice("fp32")[0] and "An error of" not in str(tolerated)

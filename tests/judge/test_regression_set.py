@@ -85,8 +85,8 @@ def test_a_failure_is_cleared_by_an_engine_that_passes_it(folder):
     folder.environment["FAULT"] = "x.shape[1] == 40 and opt[1] == 40"
     folder.run(*FEW)
     assert folder.verdicts(40) == ["unsafe"]
-    folder.run(*FEW, "--opt", "1x8x16")
-    assert folder.verdicts(40) == ["safe"]
+    (target,) = folder.run(*FEW, "--opt", "1x8x16").safe.targets
+    assert folder.verdicts(40) == ["safe"] and not target.hazards
 
 
 @pytest.mark.parametrize("stateful", [{}, {"STATEFUL": "1"}])

@@ -11,6 +11,8 @@ import pytest
 from onnx import TensorProto
 
 import shapesweep
+from shapesweep.isolation import memory
+from shapesweep.sweep.references import References
 from tests.models.cases import Net
 from tests.support import cli, save, sweep
 from tests.sweep.test_coverage import LINE, scaled
@@ -209,6 +211,14 @@ def halved_if_flagged():
     return save(g)
 
 
+def test_a_profile_keeps_its_flag_when_only_ship_runs_the_engine():
+    whole = [{"min": "x:1x2x16", "max": "x:1x20x16", "value": "flag=0"}]
+    result = sweep(halved_if_flagged(), profile=whole, backend="onnxruntime", build_only=True)
+    assert result.safe.check("x:1x8x16").verdict == "builds"
+    assert shapesweep.ship(result, "deploy", progress=False).engines[0]["status"] == "verified"
+    assert by_both_guards([((1, 8, 16), flag) for flag in (0, 1)]) == ["safe", "unknown"]
+
+
 def test_the_guards_hold_a_flag_to_its_own_rule_and_to_what_was_checked():
     options, asked = {"max": "x:1x20x16", "backend": "onnxruntime", "max_builds": 1}, (0, 1, None)
     shapesweep.ship(sweep(halved_if_flagged(), **options), "deploy", progress=False)
@@ -219,3 +229,21 @@ def test_the_guards_hold_a_flag_to_its_own_rule_and_to_what_was_checked():
     assert by_both_guards([((1, 8, 16), flag) for flag in asked]) == ["safe", "unknown", "safe"]
     assert "only with flag=0" in result.safe.check("x:1x8x16").reason
     assert "only with flag=0" in cli("ranges", "fixed").stdout
+
+
+def test_the_guards_stop_where_the_shipped_engine_could_not_be_checked(monkeypatch):
+    g = Net()
+    g.output(g.Tanh(g.input("x", [1, "t", 16])), 3)
+    result = sweep(save(g), max="1x200000x16", backend="onnxruntime", grid="exact", probes=3)
+    assert result.safe.check("1x200000x16").verdict == "safe"
+    start = References.__init__
+
+    def short_of_memory(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(memory, "available", lambda: 2**25)
+            start(*arguments)
+
+    monkeypatch.setattr(References, "__init__", short_of_memory)
+    assert "could not be checked" in shapesweep.ship(result, "deploy", progress=False).summary
+    check = runpy.run_path("deploy/guard.py")["check"]
+    assert [check({"x": (1, size, 16)}).verdict for size in (1, 200000)] == ["safe", "unknown"]
