@@ -44,7 +44,7 @@ class Patch:
 
 
 Edit = Callable[[Patch, str], str]
-Resources = Callable[[GraphProto], str]
+Site = Callable[[GraphProto], str]
 
 
 def zero_from(patch: Patch, x: str, axis: int, first: int) -> str:
@@ -123,7 +123,7 @@ class Fault:
     """A fault that strikes only at some shapes has an `example` of one."""
 
     name: str
-    site: Resources
+    site: Site
     edit: Edit
     example: str = ""
 

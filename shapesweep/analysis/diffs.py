@@ -197,12 +197,13 @@ class _Pair:
         return None
 
     def _shapes(self) -> None:
-        order = ("shape_failed", "error_grew", "shape_mended", "error_fell", "")
+        gravest_first = ("shape_failed", "error_grew", "shape_mended", "error_fell", "")
         shared = shared_outcomes(self._a, self._b)
         for shapes, pairs in sorted(shared.items()):
             judged = [(*_shape_change(*pair), *pair) for pair in pairs]
             kind, words, before, after = min(
-                judged, key=lambda each: (order.index(each[0]), -max(each[2].gravity, each[3].gravity))
+                judged,
+                key=lambda each: (gravest_first.index(each[0]), -max(each[2].gravity, each[3].gravity)),
             )
             subject = self._a.text(shapes)
             self._found.shapes.append(

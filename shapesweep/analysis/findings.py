@@ -19,7 +19,6 @@ from shapesweep.store.sweeps import History
 
 # From the worst: wrong numbers go unnoticed in production, and the rest do not.
 GRAVITY = ("inaccurate", "crashed", "run_failed", "timeout", "build_failed", "built", "verified")
-_OURS = ("precision", "conversion")
 
 
 @dataclass(frozen=True)
@@ -41,12 +40,11 @@ class Group:
 class Findings:
     def __init__(self, history: History) -> None:
         self.history, self.plan = history, history.plan
-        order = {(lane.backend, lane.precision): index for index, lane in enumerate(self.plan.lanes)}
         judged, self.earlier = judge_all(history)
         self.standings = ranges.standings(self.plan, judged, self.earlier)
         marked = {trial.id: trial for each in self.standings for trial in each.with_shared_faults()}
         self.trials = sorted(
-            (marked[each.id] for each in judged), key=lambda t: order[t.attempt.backend, t.attempt.precision]
+            (marked[each.id] for each in judged), key=lambda t: self.plan.lanes.index(t.lane)
         )
 
     @cached_property
@@ -93,11 +91,8 @@ class Findings:
         ]
 
     def trials_of(self, target: Target) -> list[Trial]:
-        return [
-            t
-            for t in self.trials
-            if (t.attempt.backend, t.attempt.precision) == (target.backend, target.precision)
-        ]
+        lane = self.plan.lane(target.backend, target.precision)
+        return [trial for trial in self.trials if trial.lane == lane]
 
     def space(self, target: Target) -> Space:
         """The shapes that the model and this target's builder accept."""
@@ -124,8 +119,9 @@ class Findings:
         return sorted(groups, key=lambda group: (GRAVITY.index(group.example.status), -len(group.trials)))
 
     def pattern(self, failing: list[Trial]) -> str:
-        lanes = {(trial.attempt.backend, trial.attempt.precision) for trial in failing}
-        peers = [t for t in self.trials if (t.attempt.backend, t.attempt.precision) in lanes and not t.failed]
+        lanes = {trial.lane.name for trial in failing}
+        others = [trial for trial in self.trials if trial.lane.name in lanes and trial not in failing]
+        peers = [trial for trial in self.trials if trial.lane.name in lanes and not trial.failed]
         axes = text.axis_names(self.plan.signature)
         if harmful := standing.harmful(failing):
             spans = [text.span_text(self.plan.signature, *box) for box in harmful]
@@ -137,26 +133,18 @@ class Findings:
         if all(trial.cause == "intermittent" for trial in failing):
             return "now and then, on calls that are right at other times"
         if all(trial.condemns for trial in failing):
-            if failing[0].cause not in _OURS:
-                return "on some data and not on other, whatever the shape"
-            return ""
+            return "" if failing[0].blameless else "on some data and not on other, whatever the shape"
         if all(trial.shared_with for trial in failing):
             return "as those of a finer precision do"
         if all(trial.flaky for trial in failing):
             return "but not in a fresh process"
         if any(trial.points(*FAILING) for trial in failing):
-            edges = (
-                each.edge for each in self.standings if (each.lane.backend, each.lane.precision) in lanes
-            )
+            edges = (each.edge for each in self.standings if each.lane.name in lanes)
             edge = next(edges, None) if failing[0].status == "inaccurate" else None
             return patterns.of_shapes(axes, failing, peers, edge)
         steady = sorted({trial.profile for trial in failing if not trial.flaky})
         working = sorted({trial.profile for trial in peers if not trial.inconsistent})
-        if not working and any(
-            t not in failing for t in self.trials if (t.attempt.backend, t.attempt.precision) in lanes
-        ):
-            return ""
-        return patterns.of_profiles(axes, steady, working)
+        return "" if others and not working else patterns.of_profiles(axes, steady, working)
 
     @property
     def usable(self) -> bool:
@@ -172,7 +160,7 @@ class Findings:
         everything = Space(plan.signature, plan.envelope)
         for target in (each for each in self.safe.targets if not each.unasked):
             boxes = [each.profile.box for each in target.profiles if each.whole]
-            if ranges.uncovered(everything, everything.box, boxes):
+            if everything.uncovered(everything.box, boxes):
                 return False
             rules = [rule for rule in (self.safe.model_rule, target.builder_rule) if rule]
             if any(plan.envelope.holds(p, plan.signature.sizes(p)) for rule in rules for p in rule.rejected):

@@ -18,7 +18,7 @@ def roomiest(boxes: Sequence[Box], plan: Plan) -> Box:
     def worth(box: Box) -> tuple[int, int, int]:
         sizes = volume(box.max if batch is None else moved(box.max, batch, 1))
         return (
-            sum(row[-1] for row in plan.traffic if box.holds(row[:-1])),
+            sum(count for point, count in plan.requests.items() if box.holds(point)),
             sizes,
             volume(box.max) * 2**32 - volume(box.min),
         )
@@ -40,7 +40,7 @@ def lacks_only_corner(box: Box, whole: Box, plan: Plan) -> bool:
     axes = _ours_to_raise(plan)
     lows = enumerate(zip(box.min, whole.min, whole.max, strict=True))
     near = all(own <= (max(high // _CORNER, low) if n in axes else low) for n, (own, low, high) in lows)
-    served = (row[:-1] for row in plan.traffic if whole.holds(row[:-1]))
+    served = filter(whole.holds, plan.requests)
     return near and box.max == whole.max and all(map(box.holds, served))
 
 

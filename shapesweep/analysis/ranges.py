@@ -79,7 +79,7 @@ def choose(offered: Sequence[Trial], space: Space, plan: Plan) -> list[Trial]:
         chosen.append(best)
         weights = weights * ~holds[best]
     for box in chosen[::-1]:
-        if not uncovered(space, box, [other for other in chosen if other != box]) and len(chosen) > 1:
+        if not space.uncovered(box, [other for other in chosen if other != box]) and len(chosen) > 1:
             chosen.remove(box)
     chosen.sort(key=lambda box: (-space.count(box), box))
     return [_preferred(by_box[box], plan) for box in chosen]
@@ -103,9 +103,7 @@ def mean_latencies(trials: Sequence[Trial], plan: Plan) -> dict[str, float]:
     """Over the shapes at which all were timed, weighted by the user's traffic where it names any of them."""
     timed = {t.id: {point: each.median for point, each in t.timings.items()} for t in trials}
     common = set.intersection(*map(set, timed.values())) if timed else set()
-    weights = {row[:-1]: row[-1] for row in plan.traffic if row[:-1] in common and row[-1]} or dict.fromkeys(
-        common, 1
-    )
+    weights = {point: n for point in common if (n := plan.requests.get(point))} or dict.fromkeys(common, 1)
     if not weights:
         return {}
     return {
@@ -114,20 +112,11 @@ def mean_latencies(trials: Sequence[Trial], plan: Plan) -> dict[str, float]:
     }
 
 
-def uncovered(space: Space, region: Box, boxes: Iterable[Box]) -> list[Box]:
-    left = [region]
-    for box in boxes:
-        left = [part for each in left for part in subtract(each, box)]
-    return [box for box in left if space.count(box)]
-
-
 def standings(plan: Plan, trials: Sequence[Trial], earlier: Sequence[Trial] = ()) -> list[Standing]:
     """Of each lane, apart for each GPU model. A trial that never reached a GPU counts for all."""
     found = []
     for lane in plan.lanes:
-        own = [
-            t for t in trials if (t.attempt.backend, t.attempt.precision) == (lane.backend, lane.precision)
-        ]
+        own = [trial for trial in trials if trial.lane.name == lane.name]
         for gpu in sorted({trial.attempt.gpu for trial in own} - {""}) or [lane.gpu]:
             here = [trial for trial in own if trial.attempt.gpu in (gpu, "")]
             found.append(Standing(plan, replace(lane, gpu=gpu), here, [*earlier, *trials]))
@@ -176,12 +165,12 @@ def _target(standing: Standing, model_rule: Rule | None) -> Target:
     space = Space(plan.signature, plan.envelope, [model_rule, builder_rule])
     best, chosen = (recommend(good, wanted, space, plan) for wanted in (bool, standing.confirmed))
     boxes = [trial.profile.box for trial in chosen]
-    provisional = [trial for trial in best if uncovered(space, trial.profile.box, boxes)]
+    provisional = [trial for trial in best if space.uncovered(trial.profile.box, boxes)]
     if builder_rule is None and lane.has_limits and not all(trial.status == "verified" for trial in chosen):
         # The builder was not asked about its holes, and no engine ran into them.
         builder_rule = Rule(plan.envelope, accepted=frozenset(p for t in good for p in t.profile.points))
     total = space.count() or 1
-    left = uncovered(space, space.box, boxes)
+    left = space.uncovered(space.box, boxes)
     coverage = max(1 - sum(map(space.count, left)) / total, 0) if chosen else 0
     hazards = (*([doomed] if doomed else []), *_hazards(standing, _outermost(good), chosen))
     if (end := standing.dead_end) and not chosen:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shapesweep.judge.trials import Trial
 from shapesweep.shapes.profiles import Point, volume
 from shapesweep.shapes.safe import SafeRanges, Target
-from shapesweep.shapes.serving import distance, serving
+from shapesweep.shapes.serving import distance, heaviest, serving
 from shapesweep.shapes.text import sizes_text
 from shapesweep.store.sweeps import Plan
 
@@ -24,10 +24,7 @@ def most_profiles(plan: Plan) -> int:
 
 def fitted(cover: Sequence[Trial], offered: Sequence[Trial], plan: Plan) -> list[Trial]:
     """The ranges of the `cover` that serve most, each with its best opt, and then whichever others save most."""
-    counts = {
-        row[:-1]: row[-1]
-        for row in sorted(plan.traffic, key=lambda row: -row[-1] * volume(row[:-1]))[:_BUSIEST]
-    }
+    counts = {point: plan.requests[point] for point in heaviest(plan.requests, _BUSIEST)}
     timed = {t.id: {p.point: p.latency_ms for p, _ in t.probes if p.latency_ms is not None} for t in offered}
     holders = {point: [t for t in offered if t.profile.box.holds(point)] for point in counts}
     measured = {
@@ -44,7 +41,7 @@ def fitted(cover: Sequence[Trial], offered: Sequence[Trial], plan: Plan) -> list
                 total += count * (timed[trials[index].id][point] if measured else guess)
         return total
 
-    chosen = _serving_most(cover, {row[:-1]: row[-1] for row in plan.traffic}, most_profiles(plan))
+    chosen = _serving_most(cover, plan.requests, most_profiles(plan))
     for index, trial in enumerate(chosen):
         rivals = [trial, *(each for each in offered if each.profile.box == trial.profile.box)]
         chosen[index] = min(rivals, key=lambda each: cost([*chosen[:index], each, *chosen[index + 1 :]]))
@@ -79,19 +76,17 @@ class Served:
 
 
 def served(plan: Plan, safe: SafeRanges, target: Target) -> Served:
-    untied = plan.untied_traffic or {}
-    total = sum(row[-1] for row in plan.traffic) + sum(untied.values())
-    shares, rejected = [0.0, 0.0, sum(untied.values()) / total], dict(untied)
-    for row in sorted(plan.traffic, key=lambda row: -row[-1]):
-        point, sizes = row[:-1], plan.signature.sizes(row[:-1])
-        fate = (
-            0
-            if safe.check_point(point, [target]).usable
-            else 2
-            if safe.padded(point, sizes, [target]) is None
-            else 1
-        )
-        shares[fate] += row[-1] / total
+    rejected = dict(plan.untied_traffic or {})
+    as_is, padded, refused = 0, 0, sum(rejected.values())
+    for point, count in plan.requests.items():
+        sizes = plan.signature.sizes(point)
+        if safe.check_point(point, [target]).usable:
+            as_is += count
+        elif safe.padded(point, sizes, [target]) is not None:
+            padded += count
+        else:
+            refused += count
         if safe.model_rule and safe.model_rule.accepts(point, sizes) is False:
-            rejected[sizes_text(plan.signature, point)] = row[-1]
-    return Served(shares[0], shares[1], shares[2], tuple(sorted(rejected, key=lambda name: -rejected[name])))
+            rejected[sizes_text(plan.signature, point)] = count
+    total, busiest = as_is + padded + refused, sorted(rejected, key=lambda name: -rejected[name])
+    return Served(as_is / total, padded / total, refused / total, tuple(busiest))

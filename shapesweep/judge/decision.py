@@ -16,7 +16,7 @@ from shapesweep.store.statuses import Status
 from shapesweep.store.trials import Call, Calls
 
 Rule = Literal["right", "no_power", "failed", "rate", "data", "call_order", "intermittent"]
-_SHAPE_ORDER = (*FAILING, "skipped", "verified", "inconclusive", "ignored")
+_SHAPE_STATUSES = (*FAILING, "skipped", "verified", "inconclusive", "ignored")
 
 
 class Need(NamedTuple):
@@ -92,8 +92,8 @@ def at_shape(evidence: Evidence, point: Point) -> Decision:
         return Decision(status, rule, tuple(failing), tuple(needs))
     if recovered(evidence, first):
         return Decision(status, "call_order", tuple(failing))
-    orders = [Need(each, replay=True) for each in _other_orders(first.call, same, evidence)]
-    return Decision(status, rule, tuple(failing), (*needs, *orders), plain=not orders)
+    others = [Need(each, replay=True) for each in _other_sequences(first.call, same, evidence)]
+    return Decision(status, rule, tuple(failing), (*needs, *others), plain=not others)
 
 
 def _by_case(seen: Iterable[Seen]) -> Iterable[list[Seen]]:
@@ -143,7 +143,7 @@ def _status_without_failure(seen: Sequence[Seen]) -> Status:
     made = [each.status for each in seen if each.status != "invalid"]
     if not made:
         return "ignored" if all(map(_is_sample, seen)) else "invalid"
-    status = min(("inconclusive" if each in FAILING else each for each in made), key=_SHAPE_ORDER.index)
+    status = min(("inconclusive" if each in FAILING else each for each in made), key=_SHAPE_STATUSES.index)
     return "inconclusive" if status == "verified" and _unjudged(seen) else status
 
 
@@ -190,7 +190,7 @@ def _alike(right: Seen, wrong: Seen) -> bool:
     return ruling.rule == "beyond" and other is not None and ruling.excess <= policy.NEAR * other.excess
 
 
-def _other_orders(call: Call, same: Sequence[Seen], evidence: Evidence) -> Iterator[Calls]:
+def _other_sequences(call: Call, same: Sequence[Seen], evidence: Evidence) -> Iterator[Calls]:
     """What it takes to see a call both as the first of a context, and after a first call at another shape."""
     if all(each.index for each in same):
         yield (call,)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from shapesweep.judge.gates import FAILING, PROBE_ORDER, Gate, Ruling, gravity
+from shapesweep.judge.gates import FAILING, PROBE_STATUSES, Gate, Ruling, gravity
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.store.statuses import Status
 from shapesweep.store.trials import Attempt, Call, Calls, Measurement, Probe
@@ -72,7 +72,7 @@ class Evidence:
         if len(worst) < len(probe.measurements):
             shown = replace(probe, measurements=tuple(found for found, _ in worst.values()))
         if rulings and not probe.failure:
-            status = min((each.status for each in rulings), key=PROBE_ORDER.index)
+            status = min((each.status for each in rulings), key=PROBE_STATUSES.index)
         else:
             status = self.gate.probe_status(probe)
         reached = bool(probe.measurements or probe.failure)

@@ -14,7 +14,7 @@ from shapesweep.store.sweeps import Cost, Lane, Plan, Tolerances
 from shapesweep.store.trials import Failure, Measurement, Noise, Probe, Ratios
 
 FAILING: tuple[Status, ...] = ("crashed", "timeout", "run_failed", "inaccurate")  # The gravest first.
-PROBE_ORDER = (*FAILING, "verified", "inconclusive", "ignored", "invalid", "skipped")
+PROBE_STATUSES = (*FAILING, "verified", "inconclusive", "ignored", "invalid", "skipped")  # Likewise.
 
 # Why an output proves nothing. Journals hold these words.
 CHAOTIC, FAINT, SATURATED = "chaotic", "unresponsive", "saturated"
@@ -221,7 +221,9 @@ class Gate:
             return failure_status(probe.failure)
         if probe.invalid or probe.skipped:
             return "invalid" if probe.invalid else "skipped"
-        return min(map(self.output_status, probe.measurements), key=PROBE_ORDER.index, default="inconclusive")
+        return min(
+            map(self.output_status, probe.measurements), key=PROBE_STATUSES.index, default="inconclusive"
+        )
 
 
 def gravity(found: Measurement, ruling: Ruling) -> tuple[tuple[bool, ...], float]:

@@ -10,13 +10,14 @@ from shapesweep.judge import blind_spots, causes, culprits
 from shapesweep.judge.blind_spots import BlindSpot
 from shapesweep.judge.decision import Decision, decide, recovered, unsteady
 from shapesweep.judge.evidence import Evidence, Seen
-from shapesweep.judge.gates import FAILING, PROBE_ORDER, Gate, failure_status, gravity
+from shapesweep.judge.gates import FAILING, PROBE_STATUSES, Gate, failure_status, gravity
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.store.statuses import Cause, Stage, Status
 from shapesweep.store.sweeps import History, Lane, Plan
 from shapesweep.store.trials import Attempt, Call, CallOrder, Calls, Failure, Measurement, Probe, Timing
 
 _CONFIRMING = ("exhausted", "budget", "listed")
+_FAILURES = ("crashed", "timeout", "build_failed", "run_failed")  # The gravest first.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,7 @@ class Trial:
     factors: Mapping[str, bool] = field(default_factory=dict)  # By experiment, whether the failure was gone.
     experiments: Sequence[Attempt] = ()
     memory: int | None = None  # The bytes of the loaded engine, one context, and its inputs and outputs.
+    fixed_memory: int = 0  # The loaded engine's part of that, which no smaller profile saves.
     shared_with: str = ""  # The finer precision's trial, if only that shows this error to be a fault.
 
     @property
@@ -149,10 +151,16 @@ class Trial:
         return any(not (self.call_order and self.call_order.harmful.holds(point)) for point in shapes)
 
     @property
+    def blameless(self) -> bool:
+        """Its numbers are wrong through rounding alone or through our conversion, and not through the compiler."""
+        return self.cause in ("precision", "conversion")
+
+    @property
     def condemns(self) -> bool:
         """Its fault has nothing to do with the profile, so no other profile is a cure."""
-        ours = self.cause in ("precision", "conversion", "intermittent")
-        return self.status == "inaccurate" and (self.erratic or ours)
+        return self.status == "inaccurate" and (
+            self.erratic or self.blameless or self.cause == "intermittent"
+        )
 
     @property
     def failed(self) -> bool:
@@ -177,6 +185,8 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
         call_order = None
     failures = [attempt.failure for attempt in attempts if attempt.failure]
     came_right = not (call_order or kernels) and any(recovered(evidence, each) for each in decision.witnesses)
+    fixed = _fixed_memory(swept, lane)
+    contexts = [each.device_bytes for each in swept if each.device_bytes is not None]
     trial = Trial(
         attempts[0].trial,
         shown,
@@ -197,12 +207,12 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
         kernels=kernels,
         factors={each.experiment: cured for each in experiments if (cured := _cures(each, plan)) is not None},
         experiments=experiments,
-        memory=_memory(swept, plan, lane),
+        memory=fixed + max(contexts) + sum(plan.tensor_bytes(shown.profile.max)) if contexts else None,
+        fixed_memory=fixed,
     )
     failures += [each.probe.failure for each in decision.witnesses if each.probe.failure]
     if failures:
-        order = ("crashed", "timeout", "build_failed", "run_failed")
-        failure = min(failures, key=lambda each: order.index(failure_status(each)))
+        failure = min(failures, key=lambda each: _FAILURES.index(failure_status(each)))
         found = causes.diagnose(failure, plan.nodes)
         return replace(
             trial, status=failure_status(failure), stage=failure.stage, signal=failure.signal, **vars(found)
@@ -216,15 +226,13 @@ def judge(attempts: Sequence[Attempt], plan: Plan) -> Trial:
     return replace(trial, stage="probe" if trial.status == "verified" else "build")
 
 
-def _memory(attempts: Sequence[Attempt], plan: Plan, lane: Lane) -> int | None:
+def _fixed_memory(attempts: Sequence[Attempt], lane: Lane) -> int:
     """The file stands for the weights only if no build told their size. A replay builds nothing.
 
     Where no engine runs, it is the builder's figure alone.
     """
     weights = max(each.weights_bytes or 0 for each in attempts) or max(e.engine_bytes or 0 for e in attempts)
-    weights += 0 if lane.cannot_run else max(each.overhead_bytes for each in attempts)
-    contexts = [each.device_bytes for each in attempts if each.device_bytes is not None]
-    return weights + max(contexts) + sum(plan.tensor_bytes(attempts[0].profile.max)) if contexts else None
+    return weights if lane.cannot_run else weights + max(each.overhead_bytes for each in attempts)
 
 
 def one_kind(witnesses: Sequence[Seen], gate: Gate) -> str:
@@ -259,7 +267,7 @@ def _distinct(evidence: Evidence, wrong: set[Call]) -> tuple[tuple[Seen, Status]
     for seen in evidence.calls:
         status = "inconclusive" if seen.status == "inaccurate" and seen.call not in wrong else seen.status
         _, had = worst.setdefault(seen.call, (seen, status))
-        if PROBE_ORDER.index(status) < PROBE_ORDER.index(had):
+        if PROBE_STATUSES.index(status) < PROBE_STATUSES.index(had):
             worst[seen.call] = seen, status
     return tuple(worst.values())
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shapesweep.planning.scans import scan_order
+from shapesweep.planning.scans import scan_sizes
 from shapesweep.shapes.profiles import Box, Point, moved, volume
 from shapesweep.shapes.rounds import round_shapes
 from shapesweep.shapes.space import Space, as_points
@@ -67,7 +67,7 @@ class Mix:
         """Each size of one axis that no shape has had yet, with the others small."""
         batch = space.signature.batch
         small = [space.values(n, box)[: 2 if n == batch else _SMALL] for n in range(space.width)]
-        for size in scan_order(space.values(axis, box), box.middle[axis], rng):
+        for size in scan_sizes(space.values(axis, box), box.middle[axis], rng):
             if size not in self._sizes[axis]:
                 point = moved(tuple(int(rng.choice(each)) for each in small), axis, size)
                 if (snapped := space.snap(point, box.with_axis(axis, size, size))) is not None:

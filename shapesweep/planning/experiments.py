@@ -28,12 +28,7 @@ def of(trial: Trial, track: Track, builds: bool) -> Iterator[Job]:
     same = replace(same, exactly=() if sequences else None, reuses=True)
     if plan.moved is not None and trial.status == "inaccurate":
         yield replace(same, experiment=OWN_MODEL)
-    if (
-        trial.call_order
-        or trial.erratic
-        or trial.cause in ("precision", "conversion")
-        or lane.ignores_profiles
-    ):
+    if trial.call_order or trial.erratic or trial.blameless or lane.ignores_profiles:
         return
     if lane.kernels and trial.status != "inaccurate" and "specialization" not in plan.options:
         yield from (

@@ -187,4 +187,4 @@ def _full(request: Request, space: Space, levels: int | None) -> list[Profile]:
     accepted = {point for point in itertools.product(*sizes) if space.accepts(point)}
     kept = [profile for profile in profiles if accepted.issuperset(profile.points)]
     # The widest first, so that a budget cuts the least useful.
-    return sorted(kept, key=lambda profile: -math.prod(b - a + 1 for a, b in zip(*profile.box, strict=True)))
+    return sorted(kept, key=lambda profile: -profile.box.size)

@@ -80,10 +80,7 @@ class LanePlanner:
         ]
 
     def _timed(self, profile: Profile, like: Profile) -> tuple[tuple[int, ...], ...]:
-        served = [row[:-1] for row in sorted(self.plan.traffic, key=lambda row: -row[-1])]
-        busiest = itertools.islice(
-            (p for p in served if like.box.holds(p) and self.space.accepts(p)), _BUSIEST
-        )
+        busiest = itertools.islice(self.space.held(self.plan.requests, like.box), _BUSIEST)
         return tuple(filter(profile.box.holds, list(busiest)[::-1] or grid.timed_shapes(self.space, like)))
 
     def _made(self, job: Job) -> int:
@@ -205,8 +202,7 @@ class LanePlanner:
         self.need([profile])
         trial = self.trials[profile]
         too_large = trial.cause in ("out_of_memory", "volume_limit")
-        fixed = (trial.attempt.weights_bytes or 0) + trial.attempt.overhead_bytes * (not self.lane.cannot_run)
-        return math.inf if too_large else trial.memory or 0, fixed
+        return math.inf if too_large else trial.memory or 0, trial.fixed_memory
 
     def _is_over(self) -> bool:
         """No other profile could change the answer."""
@@ -236,7 +232,7 @@ class LanePlanner:
         # Where every profile gives the same engine, a narrower one helps only by leaving wrong shapes out.
         if hints or not self.lane.ignores_profiles or not any(each.failed for each in own):
             search.cover(self.space, _Replay(self), hints)
-        if not self.lane.ignores_profiles and (work := traffic.load(self.plan.traffic, self.space)):
+        if not self.lane.ignores_profiles and (work := traffic.load(self.plan.requests, self.space)):
             cover = [each.profile for each in ranges.choose(self.standing.candidates, self.space, self.plan)]
             cover = cover if self.limits.own_opt else [traffic.tuned(each, work) for each in cover]
             self.need(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from shapesweep.planning.scans import alternate, scan_order
+from shapesweep.planning.scans import alternate, scan_sizes
 from shapesweep.shapes.profiles import Box, Point, Profile, moved
 from shapesweep.shapes.space import Space, as_points, inside
 
@@ -77,8 +77,8 @@ def tracing(space: Space, box: Box, passed: Mapping[Point, bool]) -> Iterator[Po
 
     def along(axis: int) -> Iterator[Point]:
         sizes = space.line(start, axis, box)
-        order = scan_order(sizes, start[axis], np.random.default_rng(0))
-        yield from (moved(start, axis, size) for size in order[:_TRACED_ON_AN_AXIS])
+        scanned = scan_sizes(sizes, start[axis], np.random.default_rng(0))
+        yield from (moved(start, axis, size) for size in scanned[:_TRACED_ON_AN_AXIS])
         line = [moved(start, axis, size) for size in sizes.tolist()]
         for _ in range(2 * len(line).bit_length()):
             known = [index for index, point in enumerate(line) if point in passed]

@@ -1,4 +1,4 @@
-"""Orders in which any prefix is informative, for work that a budget may cut short."""
+"""Scans in which any prefix is informative, for work that a budget may cut short."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def alternate(*streams: Iterable[T]) -> Iterator[T]:
                 live.remove(stream)
 
 
-def scan_order(sizes: np.ndarray, near: int, rng: np.random.Generator) -> list[int]:
+def scan_sizes(sizes: np.ndarray, near: int, rng: np.random.Generator) -> list[int]:
     """Both ends; a run of neighbours, which shows a period; the smallest, which are special; the rest."""
     start = min(int(np.searchsorted(sizes, near)), max(len(sizes) - _RUN, 0))
     rest = rng.permutation(sizes)[:65536].tolist()

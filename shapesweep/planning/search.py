@@ -87,10 +87,8 @@ class _Search:
                     profile = wider if self._works(wider) else profile
 
     def _covered(self, region: Box) -> bool:
-        left = [region]
-        for profile in sorted(self._trials.working(), key=lambda each: -_volume(each.box)):
-            left = [part for box in left for part in subtract(box, profile.box)]
-        return not any(self._space.count(box) for box in left)
+        boxes = sorted((each.box for each in self._trials.working()), key=lambda box: -box.size)
+        return not self._space.uncovered(region, boxes)
 
     def _works(self, profile: Profile) -> bool:
         return all(map(self._space.accepts, profile.points)) and self._trials.evaluate([profile])[0]
@@ -172,10 +170,6 @@ def _beside(region: Box, hole: Box) -> list[Box]:
         for low, high in ((region.min[axis], hole.min[axis] - 1), (hole.max[axis] + 1, region.max[axis]))
     ]
     return [box for box in sides if at_most(*box)]
-
-
-def _volume(box: Box) -> int:
-    return math.prod(high - low + 1 for low, high in zip(*box, strict=True))
 
 
 def _stretched(profile: Profile, axis: int, low: int, high: int) -> Profile:

@@ -1,4 +1,4 @@
-"""Orders in which a service might call an engine. Each is run on a fresh context."""
+"""Sequences of calls that a service might make. Each is run on a fresh context."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def first_shapes(space: Space, profile: Profile, seed: int, harmful: Sequence[Bo
     wanted = [moved(box.middle, axis, box.min[axis]) for axis in box.varying[:_MOST_AXES]]
     found = [point for each in wanted if (point := space.snap(each, box)) is not None]
     found += space.neighbours(harmful, box)
-    return list(
-        dict.fromkeys([*found, *as_points(space.sample(box, _WARY, seed + 1)[: _WARY * bool(harmful)])])
-    )
+    if harmful:
+        found += as_points(space.sample(box, _WARY, seed + 1))
+    return list(dict.fromkeys(found))
 
 
-def in_orders(
+def covering(
     points: Sequence[Point], firsts: Sequence[Point], flags: Sequence[str], seed: int
 ) -> list[Calls]:
     """Sequences that together hold every one of `points` at each setting of the flags.
@@ -39,19 +39,21 @@ def in_orders(
     low, middle, high = by_size[0], by_size[len(by_size) // 2], by_size[-1]
     starts = {points[0]: [low, high], high: [low, middle], low: [middle, high]}
     starts |= {point: [middle if point != middle else high] for point in firsts if point not in starts}
-    orders = [list(dict.fromkeys([first, *rest])) for first, rest in starts.items()]
-    placed = {point for order in orders for point in order}
+    sequences = [list(dict.fromkeys([first, *rest])) for first, rest in starts.items()]
+    placed = {point for sequence in sequences for point in sequence}
     rest = [point for point in points if point not in placed]
     rng = np.random.default_rng(seed)
-    orders.append([points[index] for index in rng.permutation(len(points))[:2]])
-    for order, point in zip(itertools.cycle(orders), rest):
-        if point not in order:
-            order.append(point)
-    found = []
+    sequences.append([points[index] for index in rng.permutation(len(points))[:2]])
+    for sequence, point in zip(itertools.cycle(sequences), rest):
+        if point not in sequence:
+            sequence.append(point)
+    found: list[Calls] = []
     for flag in flags:
-        *plain, shuffled = (tuple(Call(point, flag) for point in order) for order in orders)
+        *plain, shuffled = (tuple(Call(point, flag) for point in sequence) for sequence in sequences)
         again = Call(shuffled[-1].point, cases.redrawn(flag, cases.REPEATED))
-        found += [*plain[: len(plain) * (len(points) > 1)], (*shuffled, again)]
+        if len(points) > 1:
+            found += plain
+        found.append((*shuffled, again))
     for turn in (flags, flags[::-1]) if len(flags) > 1 else ():
         found.append(tuple(Call(point, flag) for point in dict.fromkeys((middle, low)) for flag in turn))
     return found

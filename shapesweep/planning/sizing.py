@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shapesweep.analysis import goals
-from shapesweep.shapes.profiles import Profile, volume
+from shapesweep.shapes.profiles import Point, Profile, volume
 from shapesweep.shapes.rounds import round_sizes
 from shapesweep.shapes.space import Space
 from shapesweep.store.sweeps import Plan
@@ -22,7 +22,7 @@ def roomiest(space: Space, asked: Profile, plan: Plan, limit: int, taken: Bytes)
     ways = (
         by_batch(space, asked, limit, taken),
         by_size(space, asked, limit, taken),
-        for_traffic(space, asked, plan.traffic, limit, taken),
+        for_traffic(space, asked, plan.requests, limit, taken),
     )
     found = {each.box: each for each in ways if each}
     return found[goals.roomiest(list(found), plan)] if found else None
@@ -51,14 +51,10 @@ def by_size(space: Space, asked: Profile, limit: int, taken: Bytes) -> Profile |
 
 
 def for_traffic(
-    space: Space, asked: Profile, traffic: Sequence[Sequence[int]], limit: int, taken: Bytes
+    space: Space, asked: Profile, requests: Mapping[Point, int], limit: int, taken: Bytes
 ) -> Profile | None:
     """The largest that fits, of those that reach just as far as the busiest shapes."""
-    rows = [tuple(row[:-1]) for row in sorted(traffic, key=lambda row: -row[-1])]
-    tops = itertools.accumulate(
-        (row for row in rows if asked.box.holds(row) and space.accepts(row)),
-        lambda a, b: tuple(map(max, a, b)),
-    )
+    tops = itertools.accumulate(space.held(requests, asked.box), lambda a, b: tuple(map(max, a, b)))
     own = dict.fromkeys(
         each for top in dict.fromkeys(tops) if (each := _cut(space, asked, dict(enumerate(top))))
     )

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from shapesweep.shapes.profiles import Box, Point, Profile, at_most, volume
-from shapesweep.shapes.serving import distance
+from shapesweep.shapes.serving import distance, heaviest
 from shapesweep.shapes.space import Space
 
 _MOST_ROWS = 256
@@ -15,16 +15,14 @@ _WORTH_A_PROFILE = 0.05  # The share of the misfit that one more opt must take a
 Load = Mapping[Point, float]
 
 
-def load(traffic: Sequence[Sequence[int]], space: Space) -> Load:
+def load(requests: Mapping[Point, int], space: Space) -> Load:
     """The work at each of the busiest shapes: requests times size. Each is padded to one that works, if need be."""
     work: Counter[Point] = Counter()
-    for *sizes, count in sorted(traffic, key=lambda row: -row[-1] * volume(tuple(row[:-1])))[
-        : 4 * _MOST_ROWS
-    ]:
-        if at_most(point := tuple(sizes), space.box.max):
+    for point in heaviest(requests, 4 * _MOST_ROWS):
+        if at_most(point, space.box.max):
             low = space.box.clamp(point)
             if (padded := space.snap(low, Box(low, space.box.max))) is not None:
-                work[padded] += count * volume(padded)
+                work[padded] += requests[point] * volume(padded)
     return dict(work.most_common(_MOST_ROWS))
 
 

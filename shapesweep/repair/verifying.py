@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from shapesweep.analysis import ranges, speed
+from shapesweep.analysis import speed
 from shapesweep.analysis.findings import Findings
 from shapesweep.judge.gates import FAILING
 from shapesweep.judge.trials import Trial
@@ -34,7 +34,7 @@ def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
     profiles = [each for each in target.profiles if each.profile.box.meets(box)]
     if len(profiles) > MOST_PROFILES or trial.profile in (each.profile for each in profiles):
         return ()
-    if ranges.uncovered(findings.space(target), box, [each.profile.box for each in profiles]):
+    if findings.space(target).uncovered(box, [each.profile.box for each in profiles]):
         return ()
     return profiles if _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
 
@@ -74,7 +74,7 @@ def objection(before: Findings, after: Findings, trial: Trial) -> str:
     if (
         target is None
         or not 0 < len(boxes) <= MOST_PROFILES
-        or ranges.uncovered(after.space(target), trial.profile.box, boxes)
+        or after.space(target).uncovered(trial.profile.box, boxes)
     ):
         failed = next((each for each in after.trials if each.failed and _lane(each) == _lane(trial)), None)
         return (
@@ -91,7 +91,7 @@ def objection(before: Findings, after: Findings, trial: Trial) -> str:
             if (each.backend, each.precision) == (old.backend, old.precision)
         ):
             held = [each.profile.box for each in new.profiles]
-            if any(ranges.uncovered(after.space(new), each.profile.box, held) for each in old.profiles):
+            if any(after.space(new).uncovered(each.profile.box, held) for each in old.profiles):
                 return f"it breaks what worked in {old.precision}"
     return ""
 

@@ -64,13 +64,12 @@ def _verdict(findings: Findings, target: Target) -> str:
 def table(findings: Findings) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     chosen, signature = findings.choice()[0], findings.plan.signature
-    for target in findings.safe.targets:
-        label, mark = wording.label(findings, [target]), "<- deploy" if target is chosen else ""
+    marked = chosen if chosen and chosen.profiles[0].verified else None
+    for target in sorted(findings.safe.targets, key=lambda each: each is not marked):
+        label, mark = wording.label(findings, [target]), "<- deploy" if target is marked else ""
         for each in target.profiles[:_PROFILES]:
             verdict = "verified" if each.verified else "builds"
-            rows.append(
-                (label, verdict, span(signature, each.profile.box), *_figures(each), mark * each.verified)
-            )
+            rows.append((label, verdict, span(signature, each.profile.box), *_figures(each), mark))
             label = mark = ""
         if more := target.profiles[_PROFILES:]:
             rows.append(("", "", f"and {len(more)} more", "", "", "", ""))
@@ -83,12 +82,7 @@ def table(findings: Findings) -> list[tuple[str, ...]]:
             verdict = _verdict(findings, target)
             size = text.size_text(first.memory) if verdict == "too large" and first and first.memory else "-"
             rows.append((label, verdict, where, wrong, "-", size, ""))
-    groups = [[row for row in rows if row[0] == name] for name in dict.fromkeys(row[0] for row in rows)]
-    return (
-        rows
-        if any(not row[0] for row in rows)
-        else [row for own in sorted(groups, key=lambda own: not own[0][-1]) for row in own]
-    )
+    return rows
 
 
 def merged(findings: Findings) -> list[Group]:
@@ -113,10 +107,10 @@ def strength(findings: Findings) -> list[str]:
     if not own:
         return []
     least = min(own, key=lambda each: len(each.passed))
-    orders = len(findings.by_id[least.trial].sequences)
+    sequences = len(findings.by_id[least.trial].sequences)
     run, rounds = least.rounds
     where = f"{len(least.passed):,} shape{'s' if len(least.passed) > 1 else ''}" + (
-        f", in {orders} orders of calls" if orders > 1 else ""
+        f", in {sequences} orders of calls" if sequences > 1 else ""
     )
     rules = (findings.safe.model_rule, *(each.builder_rule for each in findings.safe.targets))
     if not all(each.confirmed for each in rules if each):
@@ -214,7 +208,8 @@ def memory(findings: Findings) -> Iterator[str]:
     if target and target.profiles[0].memory and findings.standing(target).lane.cannot_run:
         more = findings.by_id[target.profiles[0].trial].attempt.overhead_bytes
         words = "Memory is the builder's figure for weights and one context, with the inputs and outputs."
-        words += f" Loading adds about {text.size_text(more)}." * bool(more)
+        if more:
+            words += f" Loading adds about {text.size_text(more)}."
         if limit and more < limit < target.profiles[0].memory + more:
             words += f" If only {text.size_text(limit)} is free, give --memory {(limit - more) // 2**20}M."
         yield words
@@ -246,10 +241,10 @@ def next_step(findings: Findings, folder: Path) -> str:
         if not each.profiles and not each.unasked
         for t in findings.trials_of(each)
     ]
-    own_fault = (
-        t for t in lacking if t.failed and t.stage != "convert" and t.cause not in ("precision", "conversion")
-    )
-    steps = [f"shapesweep fix {run}"] if any(not t.factors.get("own model") for t in own_fault) else []
+    curable = any(t.failed and not t.blameless and not t.factors.get("own model") for t in lacking)
+    steps = [f"shapesweep fix {run}"] if curable else []
+    if not target and not all(findings.standing_of(t).fits(t) for t in lacking):
+        steps.append("a larger --memory, or a smaller --min")
     if target and "engine" not in findings.plan.options:
         built = not all(each.verified for each in target.profiles)
         wider = max(findings.safe.targets, key=lambda each: each.coverage)

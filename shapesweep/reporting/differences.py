@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from shapesweep.analysis.diffs import REGRESSIONS, Change, Differences, Row, lane_text
 from shapesweep.judge.gates import FAILING
+from shapesweep.reporting.terminal import columns, wrapped
 from shapesweep.shapes.text import counted
 
-_WIDTH = 110
+_LINES = 5  # Of one remark or example.
 _EXAMPLES = 3
 _ROWS = 16
 _REMARKS = 8
@@ -46,8 +46,8 @@ def render(a: str, b: str, found: Differences) -> str:
         "Fixes": _changes(better),
         "Not compared": _remarks(found.not_compared),
         **{f"Relative error, {name}": _table(rows) for name, rows in _by_lane(found.shapes).items()},
-        "Environment": _aligned(
-            [(name, x or "-", "->", y or "-") for name, (x, y) in found.environment.items()]
+        "Environment": columns(
+            [(name, x or "-", "->", y or "-") for name, (x, y) in found.environment.items()], "  "
         ),
         "Notes": _remarks(found.notes),
     }
@@ -66,19 +66,12 @@ def _by_lane(rows: Iterable[Row]) -> dict[str, list[Row]]:
     return groups
 
 
-def _wrapped(text: str, indent: str) -> str:
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=f"{indent}  ", max_lines=5, placeholder=" ...",
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
-
-
 def _more(left: int, indent: str) -> list[str]:
     return [f"{indent}and {left} more, which --json lists"] if left > 0 else []
 
 
 def _remarks(remarks: Sequence[str]) -> list[str]:
-    return [_wrapped(each, "  ") for each in remarks[:_REMARKS]] + _more(len(remarks) - _REMARKS, "  ")
+    return [wrapped(each, "  ", _LINES) for each in remarks[:_REMARKS]] + _more(len(remarks) - _REMARKS, "  ")
 
 
 def _changes(changes: Iterable[Change]) -> list[str]:
@@ -89,7 +82,7 @@ def _changes(changes: Iterable[Change]) -> list[str]:
     for (lane, kind), group in groups.items():
         noun, words = _HEADINGS[kind]
         lines.append(f"  {lane}: {counted(len(group), noun)} {words}" if noun else f"  {lane}: {words}")
-        lines += [_wrapped(f"{each.subject}: {each.message}", "    ") for each in group[:_EXAMPLES]]
+        lines += [wrapped(f"{each.subject}: {each.message}", "    ", _LINES) for each in group[:_EXAMPLES]]
         lines += _more(len(group) - _EXAMPLES, "    ")
     return lines
 
@@ -107,7 +100,7 @@ def _table(rows: Sequence[Row]) -> list[str]:
         for row in rows
         if row in kept
     ]
-    return _aligned([("shape", "A", "B", ""), *cells]) + _more(len(rows) - _ROWS, "  ")
+    return columns([("shape", "A", "B", ""), *cells], "  ") + _more(len(rows) - _ROWS, "  ")
 
 
 def _arrow(change: str) -> str:
@@ -116,8 +109,3 @@ def _arrow(change: str) -> str:
 
 def _cell(error: float | None, status: str) -> str:
     return status if error is None else f"{error:.1e}" if status == "verified" else f"{error:.1e} {status}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -42,9 +42,14 @@ def render(findings: Findings, strict: bool = False) -> str:
     suites = defaultdict(list, {f"{model}.verdict": [_verdict(findings, strict)]})
     several_gpus = len({trial.attempt.gpu for trial in findings.trials} - {""}) > 1
     for trial in findings.trials:
-        if findings.plan.lane(trial.attempt.backend, trial.attempt.precision).unasked:
+        if trial.lane.unasked:
             continue
-        parts = (model, trial.attempt.backend, trial.attempt.precision, trial.attempt.gpu * several_gpus)
+        parts = (
+            model,
+            trial.attempt.backend,
+            trial.attempt.precision,
+            trial.attempt.gpu if several_gpus else "",
+        )
         suites[".".join(filter(None, parts))].append(_case(findings, trial))
     every = [case for cases in suites.values() for case in cases]
     root = Element("testsuites", _totals(every), name=f"shapesweep: {wording.title(findings)}")
@@ -114,7 +119,7 @@ def _case(findings: Findings, trial: Trial) -> Element:
         failure = SubElement(case, "failure", message=message, type=trial.status)
         failure.text = "\n".join(f"{label}: {value}" for label, value in facts.items() if value)
     elif trial.status == "built":
-        why = findings.plan.lane(attempt.backend, attempt.precision).cannot_run or "no probe could be judged"
+        why = trial.lane.cannot_run or "no probe could be judged"
         SubElement(case, "skipped", message=f"Built, but accuracy was not checked: {why}")
     if trial.inconsistent:
         SubElement(case, "system-out").text = "\n".join(trial.inconsistent)

@@ -10,7 +10,7 @@ from typing import Any
 from shapesweep.analysis.findings import Findings
 from shapesweep.judge import causes, culprits, policy
 from shapesweep.judge.evidence import Seen
-from shapesweep.judge.gates import PROBE_ORDER
+from shapesweep.judge.gates import PROBE_STATUSES
 from shapesweep.judge.trials import Trial
 from shapesweep.shapes import text
 from shapesweep.shapes.safe import SafeRanges, Verdict
@@ -67,7 +67,7 @@ def _calls(findings: Findings, verdict: Verdict, shape: str) -> Iterator[dict[st
         own = [] if verdict.rule == "hazard" else made.get(point)
         calls = own or trial.decision.witnesses or [made[each][0] for each in nearest]
         times = Counter((seen.call, seen.status) for seen in calls)
-        for seen in sorted(calls, key=lambda each: PROBE_ORDER.index(each.status)):
+        for seen in sorted(calls, key=lambda each: PROBE_STATUSES.index(each.status)):
             if count := times.pop((seen.call, seen.status), 0):
                 yield {**_call(trial, seen), "call": culprits.call_text(signature, seen.call), "times": count}
 

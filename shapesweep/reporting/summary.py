@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 import shlex
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from shapesweep.analysis.findings import Findings
 from shapesweep.reporting import accuracy, coverage, decision, rules, snippets, wording
+from shapesweep.reporting.terminal import WIDTH, columns, wrapped
 from shapesweep.shapes.safe import Target
 from shapesweep.shapes.text import counted, printable
 
-_WIDTH = 110
 _PROFILES = 4
 _GROUPS = 4
 _SCREEN = 20
 
 
-def _wrapped(text: str, indent: str = "", lines: int | None = None) -> str:
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=f"{indent}  ", max_lines=lines, placeholder=" ...",
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
-
-
 def _answer(findings: Findings, targets: Sequence[Target]) -> list[str]:
     """Whether the envelope works, what to deploy, and what to avoid."""
     target, signature = targets[0], findings.plan.signature
-    lines = [_wrapped(f"{wording.label(findings, targets)}: {wording.answer(findings, target)}")]
+    lines = [wrapped(f"{wording.label(findings, targets)}: {wording.answer(findings, target)}")]
     for index, each in enumerate(target.profiles[:_PROFILES] if signature.axes else ()):
         lines.append(f"  {'Deploy' if each.verified else 'Builds:'} {wording.profile_line(findings, each)}")
         flags = snippets.flags(signature, each.profile)
         if index == 0 or len(target.profiles) <= 2:
             lines.append(
-                f"    {flags if len(flags) < 3 * _WIDTH else '`shapesweep ranges` prints its flags.'}"
+                f"    {flags if len(flags) < 3 * WIDTH else '`shapesweep ranges` prints its flags.'}"
             )
     if len(target.profiles) > _PROFILES:
         lines.append(f"  and {len(target.profiles) - _PROFILES} more, which `shapesweep ranges` lists")
-    return lines + [_wrapped(words, "  ") for words in wording.limits(findings, target)]
+    return lines + [wrapped(words, "  ") for words in wording.limits(findings, target)]
 
 
 def _strengths(findings: Findings) -> list[str]:
@@ -59,12 +51,11 @@ def _strengths(findings: Findings) -> list[str]:
 def _failures(findings: Findings) -> list[str]:
     lines, groups = [], decision.merged(findings)
     for group in groups[:_GROUPS]:
-        lines.append(_wrapped(wording.failure(findings, group)))
-        lines.append(_wrapped(f"trial {group.example.id}: {group.example.message}", "  ", lines=2))
+        lines.append(wrapped(wording.failure(findings, group)))
+        lines.append(wrapped(f"trial {group.example.id}: {group.example.message}", "  ", lines=2))
     if len(groups) > _GROUPS:
         lines.append(f"And {counted(len(groups) - _GROUPS, 'more kind')} of failure, in trials.csv.")
-    failed = (group.example for group in findings.groups if group.example.failed)
-    if any(each.stage != "convert" and each.cause not in ("precision", "conversion") for each in failed):
+    if any(group.example.failed and not group.example.blameless for group in findings.groups):
         lines.append("`shapesweep explain` names the node at fault, and `shapesweep fix` tries remedies.")
     return lines
 
@@ -73,23 +64,21 @@ def _found(findings: Findings) -> list[str]:
     groups = [each for each in decision.merged(findings) if each.example.failed or not findings.usable]
     lines = []
     for group in groups[:2]:
-        lines.append(_wrapped(f"Found in {wording.failure(findings, group)}", lines=3))
+        lines.append(wrapped(f"Found in {wording.failure(findings, group)}", lines=3))
         if not group.example.call_order and group.example.message:
-            lines.append(_wrapped(group.example.message, "  ", lines=2))
+            lines.append(wrapped(group.example.message, "  ", lines=2))
     return lines + ([f"And {counted(len(groups) - 2, 'more kind')} of failure."] if len(groups) > 2 else [])
 
 
 def render(findings: Findings, folder: Path) -> str:
     """What to deploy, what it costs and what to avoid. What does not fit the screen is left to `verbose`."""
-    rows = [decision.HEADER, *decision.table(findings)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    table = columns([decision.HEADER, *decision.table(findings)])
     chosen = findings.choice()[0]
     limits = wording.limits(findings, chosen or findings.safe.targets[0]) if findings.safe.targets else []
     needed = [wording.unchecked(findings), *rules.sentences(findings, brief=True)]
-    needed = [*(_wrapped(each, lines=3) for each in needed if each), *_found(findings)]
+    needed = [*(wrapped(each, lines=3) for each in needed if each), *_found(findings)]
     needed += [
-        _wrapped(each, lines=3)
+        wrapped(each, lines=3)
         for each in (
             *decision.not_cleared(findings),
             *decision.retrained(findings),
@@ -98,7 +87,7 @@ def render(findings: Findings, folder: Path) -> str:
         )
     ]
     needed += map(
-        _wrapped, [*decision.reason(findings), *decision.large_error(findings), *decision.strength(findings)]
+        wrapped, [*decision.reason(findings), *decision.large_error(findings), *decision.strength(findings)]
     )
     wanted = [*decision.prices(findings), *wording.undone(findings), *wording.cautions(findings), *limits[2:]]
     title = wording.title(findings).replace(findings.plan.model, Path(findings.plan.model).name, 1)
@@ -107,7 +96,7 @@ def render(findings: Findings, folder: Path) -> str:
         f"Details: {folder / 'report.html'}, or shapesweep show {shlex.quote(str(folder))} --verbose",
     ]
     room = _SCREEN - len(table) - len(closing) - 4 - sum(each.count("\n") + 1 for each in needed)
-    for words in (_wrapped(each, lines=2) for each in wanted):
+    for words in (wrapped(each, lines=2) for each in wanted):
         if words.count("\n") < room:
             needed.append(words)
             room -= words.count("\n") + 1
@@ -124,13 +113,13 @@ def verbose(findings: Findings, folder: Path) -> str:
     ]
     sections = [
         [
-            *map(_wrapped, filter(None, [wording.question(findings)])),
+            *map(wrapped, filter(None, [wording.question(findings)])),
             *answers,
-            *map(_wrapped, filter(None, cautions)),
+            *map(wrapped, filter(None, cautions)),
         ],
-        [*_failures(findings), *map(_wrapped, [*_strengths(findings), wording.evidence(findings)])],
+        [*_failures(findings), *map(wrapped, [*_strengths(findings), wording.evidence(findings)])],
         [
-            _wrapped(words, lines=3)
+            wrapped(words, lines=3)
             for words in (
                 *decision.retrained(findings),
                 *decision.memory(findings),
@@ -138,7 +127,7 @@ def verbose(findings: Findings, folder: Path) -> str:
                 *wording.notes(findings),
             )
         ],
-        list(map(_wrapped, [f"Results for {wording.title(findings)} are in {folder}", *files[:4]])),
+        list(map(wrapped, [f"Results for {wording.title(findings)} are in {folder}", *files[:4]])),
     ]
     return printable("\n\n".join("\n".join(section) for section in sections if section))
 

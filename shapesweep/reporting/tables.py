@@ -85,8 +85,7 @@ def trials(findings: Findings) -> Table:
 
 
 def trial_row(findings: Findings, trial: Trial) -> dict[str, Any]:
-    signature, attempt = findings.plan.signature, trial.attempt
-    lane = findings.plan.lane(attempt.backend, attempt.precision)
+    signature, attempt, lane = findings.plan.signature, trial.attempt, trial.lane
     ends = zip(_ENDS, signature.extremes(trial.profile), strict=True)
     failed = trial.points(*FAILING)
     probe, worst = trial.worst or (None, None)

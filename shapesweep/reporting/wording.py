@@ -170,7 +170,7 @@ def _gaps(findings: Findings, target: Target) -> list[str]:
             f"Avoid {name} above {harmful[-1].min[edge.axis] - 1}: some data went wrong from {edge.first}, "
             "and rarer data will sooner."
         )
-    left = ranges.uncovered(space, space.box, [*harmful, *(each.profile.box for each in target.profiles)])
+    left = space.uncovered(space.box, [*harmful, *(each.profile.box for each in target.profiles)])
     missing = sum(map(space.count, left))
     left = sorted(
         (tight for box in left[:50] for tight in space.boxes(box, 1)), key=space.count, reverse=True
@@ -185,7 +185,7 @@ def _gaps(findings: Findings, target: Target) -> list[str]:
     gap = left[0]
     failed = [t for t in own if t.failed and t.profile.box.meets(gap)]
     within = [t for t in failed if gap.covers(t.profile.box) or any(map(gap.holds, t.points(*FAILING)))]
-    hopeless = not ranges.uncovered(space, gap, [each.box for each in target.hazards])
+    hopeless = not space.uncovered(gap, [each.box for each in target.hazards])
     if any(each.profile.box.meets(gap) for each in target.provisional):
         why = "no profile is confirmed there"
     elif findings.plan.traffic and any(standing.usable(t) and t.profile.box.meets(gap) for t in own):

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shapesweep.planning.scans import alternate, scan_order
+from shapesweep.planning.scans import alternate, scan_sizes
 from shapesweep.rules import fitting
 from shapesweep.shapes.profiles import Point, moved, volume
 from shapesweep.shapes.rules import Condition, Envelope, Listed, Period, Product, Rule, Sum
@@ -189,7 +189,7 @@ class Learner:
         return replace(envelope, box=box)
 
     def _line(self, point: Point, axis: int) -> list[Point]:
-        sizes = scan_order(self._space.line(point, axis), point[axis], self._rng)
+        sizes = scan_sizes(self._space.line(point, axis), point[axis], self._rng)
         again = [size + _SECOND_RUN for size in sizes[2 : 2 + _SECOND_RUN]]
         sizes = list(
             dict.fromkeys([*sizes[: 2 + _SECOND_RUN], *filter(set(sizes).__contains__, again), *sizes])

@@ -44,6 +44,11 @@ class Box(NamedTuple):
         return Box(moved(self.min, axis, low), moved(self.max, axis, high))
 
     @property
+    def size(self) -> int:
+        """How many points it holds."""
+        return math.prod(high - low + 1 for low, high in zip(*self, strict=True))
+
+    @property
     def middle(self) -> Point:
         return tuple((low + high) // 2 for low, high in zip(*self, strict=True))
 

@@ -179,6 +179,13 @@ class SafeRanges:
         """Whether the model could not be compared with the one that was swept."""
         return not (self.files and all(map(os.path.isfile, self.files)))
 
+    @property
+    def outside(self) -> str:
+        """The reason that a shape beyond the envelope is given."""
+        conditions = (text.labelled(self.signature, each) for each in self.envelope.conditions)
+        swept = "; ".join([text.span_text(self.signature, *self.envelope.box), *conditions])
+        return f"it is outside the envelope that was swept: {swept}"
+
     def to_json(self) -> str:
         data = codec.encode(self)
         for target, entry in zip(self.targets, data["targets"], strict=True):
@@ -298,7 +305,7 @@ class SafeRanges:
         if hazard := target._failed.get(point):
             return Verdict("unsafe", True, hazard.reason, rule="failed", trial=hazard.trial)
         if not self.envelope.holds(point, sizes):
-            return Verdict("unknown", False, "it is outside the envelope that was swept", rule="outside")
+            return Verdict("unknown", False, self.outside, rule="outside")
         if not holders:
             if hazard := next((each for each in target.hazards if each.box.holds(point)), None):
                 return Verdict("unsafe", False, hazard.reason, rule="hazard", trial=hazard.trial)

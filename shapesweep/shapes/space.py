@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -126,6 +126,17 @@ class Space:
 
     def accepts(self, point: Point) -> bool:
         return bool(self.mask(as_rows([point], self.width))[0])
+
+    def held(self, points: Iterable[Point], box: Box) -> Iterator[Point]:
+        """Those of the points that are in the space, and inside the box."""
+        return (point for point in points if box.holds(point) and self.accepts(point))
+
+    def uncovered(self, region: Box, boxes: Iterable[Box]) -> list[Box]:
+        """The parts of a region that hold shapes of the space, and lie in none of the boxes."""
+        left = [region]
+        for box in boxes:
+            left = [part for each in left for part in subtract(each, box)]
+        return [box for box in left if self.count(box)]
 
     def line(self, point: Point, axis: int, box: Box | None = None) -> np.ndarray:
         """The sizes that one axis can have while the others stay as in `point`."""

@@ -104,7 +104,7 @@ class _Guard:
 
     def _clauses(self) -> Iterator[_Clause]:
         safe, target = self._safe, self._target
-        outside = ["it is outside the envelope that was swept"]
+        outside = [safe.outside]
         corners = [
             corner
             for each in (safe.envelope, *(rule.domain for _, rule in self._rules))

@@ -56,7 +56,7 @@ class Joint:
 class Joiner:
     """`swept` are the recommended trials. Whatever failed in those `known` or `made` is tried on each new engine."""
 
-    site: Resources
+    resources: Resources
     runner: TrialRunner
     plan: Plan
     lane: Lane
@@ -97,17 +97,17 @@ class Joiner:
         return engines, whole.objection if whole else f"an engine of {self.lane.backend} holds one profile"
 
     def attempt(self, places: tuple[int, ...]) -> Joint:
-        host, name = self.site.host, "-".join(map(str, places))
+        host, name = self.resources.host, "-".join(map(str, places))
         joint = Joint(places, host.scratch / f"{name}.engine", host.scratch / f"{name}.cache")
         joint.cache.mkdir()
         shapes = [self.plan.signature.ranges(self.profiles[place]) for place in places]
         task = Task(
-            self.lane.precision, self.site.options.build, host.cpus, joint.cache if self.joins else None
+            self.lane.precision, self.resources.options.build, host.cpus, joint.cache if self.joins else None
         )
-        self.site.progress.say(f"building {text.counted(len(places), 'profile')} as one engine")
+        self.resources.progress.say(f"building {text.counted(len(places), 'profile')} as one engine")
         try:
             with compilers.start(host, self.lane.backend, task) as worker:
-                patient = self.site.options.timeout is None
+                patient = self.resources.options.timeout is None
                 compiler = worker.within(
                     host.timeout, joint.file.with_suffix(".progress") if patient else None
                 )
@@ -139,7 +139,7 @@ class Joiner:
             ).with_debts(standing)
             for index, place in enumerate(joint.places)
         ]  # fmt: skip
-        with ThreadPoolExecutor(len(jobs)) as threads, self.site.host.launcher.stopping_on_error():
+        with ThreadPoolExecutor(len(jobs)) as threads, self.resources.host.launcher.stopping_on_error():
             trials = tuple(self._judged(joint, each) for each in threads.map(self.runner.attempt, jobs))
         if bad := next((trial for trial in trials if trial.failed), None):
             span = text.span_text(self.plan.signature, *bad.profile.box)
@@ -161,9 +161,9 @@ class Joiner:
         ]
         places = [index for index, own in enumerate(calls) if own]
         turns = itertools.product(range(_SWITCHING_ROUNDS), range(len(places)), range(contexts))
-        log = self.site.folder / "logs" / "switching.log"
+        log = self.resources.folder / "logs" / "switching.log"
         failure = None
-        self.site.progress.say("switching between profiles and contexts")
+        self.resources.progress.say("switching between profiles and contexts")
         with (
             self.runner.engine_for(job, log, None) as engine,
             closing(Context(engine, None)) as context,
@@ -173,7 +173,7 @@ class Joiner:
                     joint = replace(joint, contents=context.reside().service.contents(joint.file))
                 for turn, step, which in turns:
                     place = places[(step + which) % len(places)]
-                    (worker := context.load()).within(self.site.host.timeout).use(place, which)
+                    (worker := context.load()).within(self.resources.host.timeout).use(place, which)
                     if not turn:
                         context.warm_up(worker, joint.trials[place].profile.box)
                     context.run(calls[place][(turn + which) % len(calls[place])])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -16,6 +15,7 @@ from shapesweep.errors import DISK_FULL, MachineError, ShapesweepError, UsageErr
 from shapesweep.isolation.workers import Failed
 from shapesweep.options import Options
 from shapesweep.reporting import exports
+from shapesweep.reporting.terminal import wrapped
 from shapesweep.shapes import text
 from shapesweep.shapes.safe import Target
 from shapesweep.shapes.space import Space
@@ -24,9 +24,10 @@ from shapesweep.shipping.joining import Joiner
 from shapesweep.store import folders, journal, shipments
 from shapesweep.store.files import stamp
 from shapesweep.store.sweeps import Lane
-from shapesweep.sweep import lanes, past_data, preparation, resources, schedule
+from shapesweep.sweep import lanes, past_data, preparation, schedule
 from shapesweep.sweep.converter import Converter
 from shapesweep.sweep.reopening import keywords
+from shapesweep.sweep.resources import Resources, opened
 from shapesweep.sweep.trial_runner import TrialRunner
 
 
@@ -47,7 +48,7 @@ class Shipment:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = [textwrap.fill(self.summary, 110, break_long_words=False, break_on_hyphens=False)]
+        lines = [wrapped(self.summary, hanging="")]
         for engine in self.engines:
             lines += ["", f"{engine['path']}: {engine['status']}"]
             lines += [
@@ -77,9 +78,9 @@ def ship(
     options = Options.of(swept, {**given, "backend": target.backend, "build_only": False})
     with (
         _staged(out) as (work, staged),
-        resources.opened(preparation.read(options.model, options), options, work, None) as here,
+        opened(preparation.read(options.model, options), options, work, None) as resources,
     ):
-        joiner = _joiner(here, findings, target, run)
+        joiner = _joiner(resources, findings, target, run)
         if joiner.lane.cannot_run and not accept_built:
             return _unchecked(joiner.lane.cannot_run, target)
         try:
@@ -96,7 +97,7 @@ def ship(
         packing.keep_old_manifest(out, staged)
         safe = packing.answer(findings, target, engines)
         rows = packing.write(staged, findings, safe, joiner, engines)
-        here.host.watch.check()
+        resources.host.watch.check()
         replaced = (out / packing.MANIFEST).exists()
         _replace(out, staged)
     shipments.record(run, target, [each.places for each in engines])
@@ -159,7 +160,7 @@ def _remember(joiner: Joiner, findings: Findings, run: Path) -> None:
     try:
         with folders.locked(run):
             book = journal.Journal(run)
-            past_data.keep(joiner.site.prepared.recipe.samples, findings.plan.data, run)
+            past_data.keep(joiner.resources.prepared.recipe.samples, findings.plan.data, run)
             folders.withdraw_answer(run)
             for trial in joiner.made:
                 book.add(trial.attempt, findings.plan.id)
@@ -175,22 +176,22 @@ def _remember(joiner: Joiner, findings: Findings, run: Path) -> None:
         ) from None
 
 
-def _joiner(here: resources.Resources, findings: Findings, target: Target, run: Path) -> Joiner:
+def _joiner(resources: Resources, findings: Findings, target: Target, run: Path) -> Joiner:
     """The engine is judged on this machine, which need not be the one that swept."""
-    swept, options = findings.plan, here.options
-    (backend,) = here.backends()
+    swept, options = findings.plan, resources.options
+    (backend,) = resources.backends()
     can, lane = backend.capabilities, swept.lane(target.backend, target.precision)
-    obstacle = lanes.obstacle(here.host, backend, options.build) if swept.model_rule else lane.cannot_run
+    obstacle = lanes.obstacle(resources.host, backend, options.build) if swept.model_rule else lane.cannot_run
     lane = replace(lane, version=can.version, gpu=can.gpu, driver=can.driver, cannot_run=obstacle)
-    setup = schedule.setup_of(here, replace(swept, lanes=(lane,)), findings.history, run)
-    here.references.feed(setup.recipe)
+    setup = schedule.setup_of(resources, replace(swept, lanes=(lane,)), findings.history, run)
+    resources.references.feed(setup.recipe)
     space = Space(swept.signature, swept.envelope, [swept.model_rule])
-    model = _model(Converter(here.host, setup.model.path, setup.recipe, space, run.absolute()), lane)
-    runner = TrialRunner(here.host, here.references, setup, here.folder, here.progress)
+    model = _model(Converter(resources.host, setup.model.path, setup.recipe, space, run.absolute()), lane)
+    runner = TrialRunner(resources.host, resources.references, setup, resources.folder, resources.progress)
     runner.converter.ready[lane.converted] = model
     trials = [findings.by_id[each.trial] for each in target.profiles]
     known = [*findings.earlier, *findings.trials]
-    return Joiner(here, runner, setup.plan, lane, model, trials, known, can.joins_profiles)
+    return Joiner(resources, runner, setup.plan, lane, model, trials, known, can.joins_profiles)
 
 
 def _model(converter: Converter, lane: Lane) -> Path:

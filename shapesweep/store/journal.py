@@ -98,7 +98,7 @@ class Journal:
             lines = "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in records)
             try:
                 with self.path.open("ab") as file:
-                    file.write(b"\n" * self._torn + lines.encode())
+                    file.write((f"\n{lines}" if self._torn else lines).encode())
             except OSError as error:
                 self._torn = True
                 raise MachineError(f"Cannot write {self.path}: {error.strerror}.") from None

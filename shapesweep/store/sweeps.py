@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from shapesweep.shapes.axes import Signature, Tensor
@@ -169,6 +170,11 @@ class Plan:
     def current(self) -> bool:
         """Whether its engines were probed as this release probes them."""
         return self.method >= METHOD
+
+    @cached_property
+    def requests(self) -> dict[Point, int]:
+        """The traffic's count at each point, the busiest first."""
+        return {row[:-1]: row[-1] for row in sorted(self.traffic, key=lambda row: -row[-1])}
 
     def tensor_bytes(self, point: Point) -> tuple[int, int]:
         """Of the inputs, and of the outputs as far as the graph tells."""

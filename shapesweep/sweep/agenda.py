@@ -84,37 +84,35 @@ def agenda(setup: Setup, space: Space, job: Job) -> Agenda:
     owed = tuple(unplanned.elements()) if job.thorough else tuple(unplanned)[:_SUSPECTS]
     lacking = max(len(setup.indices(job)) - len(own.sequences), 0)  # Contexts take the indices in turn.
     again = itertools.islice(itertools.cycle(own.sequences), lacking)
-    return replace(own, sequences=(*own.sequences, *again, *_by_flags(owed, (), job)))
+    return replace(own, sequences=(*own.sequences, *again, *_by_flags(owed, job)))
 
 
 def _own_agenda(setup: Setup, space: Space, job: Job) -> Agenda:
     if job.lane.cannot_run or job.exactly == ():
         return Agenda()
-    flags, seed, ordered = (
-        setup.recipe.cases_of(job.place),
-        setup.recipe.seed,
-        job.thorough and not job.lane.stateless,
-    )
+    flags, seed = setup.recipe.cases_of(job.place), setup.recipe.seed
+    order_matters = job.thorough and not job.lane.stateless
     if job.exactly and job.purpose == Purpose.CLEARING:
-        whole = _by_flags(job.exactly, (), job)
+        whole = _by_flags(job.exactly, job)
         length = max(math.ceil(len(job.exactly) / _MOST_PARTS), _SHORTEST_PART)
         return Agenda(tuple(calls[n : n + length] for calls in whole for n in range(0, len(calls), length)))
     if job.exactly:
         points = list(dict.fromkeys(call.point for call in job.exactly))
-        return Agenda(_by_flags(job.exactly, sequences.in_orders(points[:3], (), flags, seed) * ordered, job))
+        shuffled = sequences.covering(points[:3], (), flags, seed) if order_matters else []
+        return Agenda((*_by_flags(job.exactly, job), *shuffled))
     standard, more = _shapes(setup, space, job)
     points, samples = list(dict.fromkeys([*standard, *more])), _samples(setup, job.profile)
-    if ordered:
+    if order_matters:
         chosen = [] if setup.probing.count else sequences.first_shapes(space, job.profile, seed, job.harmful)
-        return Agenda(_by_flags(samples, sequences.in_orders(points, chosen, flags, seed), job))
+        return Agenda((*_by_flags(samples, job), *sequences.covering(points, chosen, flags, seed)))
     calls = (*(Call(point, flag) for point in points for flag in flags), *samples)
     dispensable = not (job.thorough or setup.probing.count or setup.probing.latency)
     return Agenda(
-        _by_flags(calls, (), job), frozenset(set(standard[_TELLING:]) - set(more) if dispensable else ())
+        _by_flags(calls, job), frozenset(set(standard[_TELLING:]) - set(more) if dispensable else ())
     )
 
 
-def _by_flags(calls: Calls, more: list[Calls] | tuple[()], job: Job) -> tuple[Calls, ...]:
+def _by_flags(calls: Calls, job: Job) -> tuple[Calls, ...]:
     """Each setting of the flags has a context of its own.
 
     On TensorRT-RTX 1.6, running one branch of an If at a shape hides the other branch's wrong rows from then on.
@@ -122,7 +120,7 @@ def _by_flags(calls: Calls, more: list[Calls] | tuple[()], job: Job) -> tuple[Ca
     by_flags: dict[str, list[Call]] = {}
     for call in calls:
         by_flags.setdefault("" if job.lane.stateless else cases.flags(call.case), []).append(call)
-    return (*map(tuple, by_flags.values()), *more)
+    return tuple(map(tuple, by_flags.values()))
 
 
 def _shapes(setup: Setup, space: Space, job: Job) -> tuple[list[Point], list[Point]]:
@@ -137,14 +135,10 @@ def _shapes(setup: Setup, space: Space, job: Job) -> tuple[list[Point], list[Poi
     held = [point for point in job.suspects if box.holds(point)]
     spread = job.suspects[:: len(job.suspects) // (4 * _SUSPECTS) + 1]
     suspects = [*held, *([] if count else probes.into(space, box, spread))]
-    rows = (
-        sorted(setup.plan.traffic, key=lambda row: -row[-1]) if job.thorough or setup.probing.latency else ()
-    )
-    served = (row[:-1] for row in rows if box.holds(row[:-1]) and space.accepts(row[:-1]))
-    traffic = list(itertools.islice(served, _BUSIEST))
+    served = space.held(setup.plan.requests, box) if job.thorough or setup.probing.latency else ()
     return standard[:count], [
         *(suspects if job.thorough else suspects[: 0 if count else _SUSPECTS]),
-        *traffic,
+        *itertools.islice(served, _BUSIEST),
     ]
 
 

@@ -16,7 +16,6 @@ from shapesweep.isolation import memory
 from shapesweep.isolation.environment import environment
 from shapesweep.isolation.host import Host
 from shapesweep.isolation.workers import Failed, Worker
-from shapesweep.options import Options
 from shapesweep.planning import probes
 from shapesweep.shapes import cases
 from shapesweep.shapes.profiles import moved, volume
@@ -48,15 +47,15 @@ class Assessment:
         host: Host,
         prepared: PreparedModel,
         space: Space | None,
-        options: Options,
+        plain_conversion: bool,
         folder: Path,
         remember: Remember,
         runs: bool,
     ) -> None:
-        self._host, self._prepared, self._space, self._options = host, prepared, space, options
+        self._host, self._prepared, self._space = host, prepared, space
         self._folder, self._remember = folder, remember
         self._points = probes.typical(space) if space else []
-        self._runs = runs
+        self._runs, self._plain_conversion = runs, plain_conversion
         self._salt = ids.of(
             prepared.digest, prepared.data_key, space and (space.signature, space.box), self._points
         )
@@ -162,7 +161,7 @@ class Assessment:
         """With its nodes in fp32, and with a folder for its model that is named for all that the file depends on."""
         if lane.precision == "fp16" and self._prepared.model.native:
             lane = replace(lane, kept_in_fp32=self._names("in fp32", lambda it: it.in_fp32()))
-        elif lane.precision == "fp16" and lane.converted and not self._options.plain_conversion:
+        elif lane.precision == "fp16" and lane.converted and not self._plain_conversion:
             lane = replace(
                 lane, kept_in_fp32=self._names("beyond half", lambda it: it.beyond_half(self._extremes()))
             )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from shapesweep.backends.protocol import Task
 from shapesweep.errors import MachineError, UsageError
 from shapesweep.isolation import memory
 from shapesweep.isolation.environment import environment
@@ -37,22 +38,21 @@ _BUDGETS = ("max_builds", "time_budget", "keep_engines")
 class PlanMaker:
     """What is costly to find out is kept in the journal."""
 
-    def __init__(self, site: Resources, journal: Journal, rules: RuleFinder) -> None:
-        self._rules, self._options, self._references = rules, site.options, site.references
-        self._here, self._site = site, site.cluster or site.host
-        self._journal, self.notes = journal, site.notes
+    def __init__(self, resources: Resources, journal: Journal, rules: RuleFinder) -> None:
+        self._resources, self._rules, self._options = resources, rules, resources.options
+        self._journal, self.notes = journal, resources.notes
         self._environment = environment()
         self._saving = threading.Lock()
         self.prebuild: Prebuild | None = None
 
-    def first_build(self, backends: Sequence[lanes.Available]) -> Prebuild | None:
+    def first_build(self, backends: Sequence[lanes.Available]) -> None:
         """Starts on the profile that the graph alone foretells. Until the plan is made, it is a sweep of its own."""
         prepared, options, journal, backend = self._rules.prepared, self._options, self._journal, backends[0]
         obstacle = "--build-only was given" if options.build_only else backend.capabilities.cannot_run
         planned, _ = lanes.plan(backend, options.precision, prepared.model.native, obstacle, [])
         lane = next((each for each in planned if not each.converted), None)
         if lane is None:
-            return None
+            return
         rule = self._rules.foretold()
         plan = self._plan(self._rules.envelope([rule], quiet=True), [lane], rule)
         space = Space(plan.signature, plan.envelope, [rule])
@@ -60,7 +60,7 @@ class PlanMaker:
         if not (obstacle or options.memory):
             self._check_room(space, profile.max)
         if options.memory and sum(plan.tensor_bytes(profile.max)) > options.memory:
-            return None
+            return
 
         name = ids.of("first", plan.settings, lane, profile)
 
@@ -69,15 +69,20 @@ class PlanMaker:
                 if not journal.begun:
                     journal.begin(replace(plan, id=name))
                     journal.add(attempt)
-                    self._here.progress.tell_once(live_status.builds(lane.precision, plan.signature, profile))
+                    self._resources.progress.tell_once(
+                        live_status.builds(lane.precision, plan.signature, profile)
+                    )
 
         attempt = Attempt(
             name, lane.backend, lane.precision, profile, gpu=lane.gpu, thorough=True, ended="begun"
         )
-        self.prebuild = Prebuild(
-            self._here.host, options, prepared.model.path, lane, plan.signature.ranges(profile), attempt, save
+        host, ranges = self._resources.host, plan.signature.ranges(profile)
+        task = Task(
+            lane.precision, options.build, cache=host.scratch / "first.cache" if options.cache else None
         )
-        return self.prebuild
+        self.prebuild = Prebuild(
+            host, task, prepared.model.path, ranges, options.timeout is None, attempt, save
+        )
 
     def _check_room(self, space: Space, top: Point) -> None:
         signature, point = space.signature, space.snap(top) or top
@@ -95,9 +100,9 @@ class PlanMaker:
             self._journal.begin(plan)
 
     def _asked(self, backends: Sequence[lanes.Available]) -> Plan:
-        prepared, options, here = self._rules.prepared, self._options, self._here
-        here.progress.say("reading which shapes work")
-        with ThreadPoolExecutor(2) as beside, here.host.launcher.stopping_on_error():
+        prepared, options, resources = self._rules.prepared, self._options, self._resources
+        resources.progress.say("reading which shapes work")
+        with ThreadPoolExecutor(2) as beside, resources.host.launcher.stopping_on_error():
             trying = beside.submit(lambda: [self._cannot_run(each) for each in backends])
             model = self._rules.model_rules()
             signature = self._rules.request.signature
@@ -121,14 +126,22 @@ class PlanMaker:
                 lambda: {b.name: rule for b in backends if (rule := self._rules.builder_rule(b, space))}
             )
             envelope = self._rules.envelope([model.rule] if model.rule else list(asking.result().values()))
-            here.progress.say(
+            resources.progress.say(
                 "measuring what rounding does to the model" if not all(obstacles) else "converting the model"
             )
             accepted = None if model.obstacle else Space(signature, envelope, [model.rule])
             remember = partial(self._journal.remembered, keep=lambda said: said is not None)
             runs = not all(obstacles)
             with closing(
-                Assessment(here.host, prepared, accepted, options, here.folder, remember, runs)
+                Assessment(
+                    resources.host,
+                    prepared,
+                    accepted,
+                    options.plain_conversion,
+                    resources.folder,
+                    remember,
+                    runs,
+                )
             ) as assessed:
                 planned, not_swept = self._lanes(backends, obstacles, assessed)
                 found: dict[str, Any] = {
@@ -142,7 +155,7 @@ class PlanMaker:
             limits = asking.result()
         recipe = replace(prepared.recipe, signature=signature).within(assessed.ranges)
         if assessed.ranges or signature != prepared.recipe.signature:
-            self._references.feed(recipe)
+            resources.references.feed(recipe)
         plan = replace(
             self._plan(envelope, planned, model.rule),
             builder_rules=limits,
@@ -239,6 +252,6 @@ class PlanMaker:
         return self._journal.remembered(
             str,
             name,
-            lambda: self._site.call(lanes.obstacle, backend, options.build),
+            lambda: self._resources.builder_host.call(lanes.obstacle, backend, options.build),
             lambda words: not words,
         )

@@ -13,7 +13,6 @@ from shapesweep.backends.protocol import Built, Task
 from shapesweep.errors import ShapesweepError
 from shapesweep.isolation.host import Host
 from shapesweep.isolation.workers import Failed, Stopped, Worker
-from shapesweep.options import Options
 from shapesweep.planning.jobs import Purpose
 from shapesweep.shapes.profiles import InputRange
 from shapesweep.store.sweeps import Lane
@@ -27,6 +26,7 @@ Ranges = Mapping[str, InputRange]
 @dataclass(frozen=True)
 class Prebuilt:
     engine: Path
+    cache: Path | None
     built: Built | Failed
     seconds: float
     log: str
@@ -51,15 +51,15 @@ class Prebuild:
     def __init__(
         self,
         host: Host,
-        options: Options,
+        task: Task,
         model: Path,
-        lane: Lane,
         ranges: Ranges,
+        patient: bool,
         attempt: Attempt,
         save: Callable[[Attempt], None],
     ) -> None:
-        self._host, self._options, self._model = host, options, model
-        self._wanted, self._save = (lane.backend, lane.precision, ranges), save
+        self._host, self._task, self._model, self._patient = host, task, model, patient
+        self._wanted, self._save = (attempt.backend, attempt.precision, ranges), save
         self._worker: Worker[Compiler] | None = None
         self._claimed = self._dropped = False
         self._lock = threading.Lock()
@@ -77,26 +77,26 @@ class Prebuild:
             self.result.set_result(found)
 
     def _build(self) -> Prebuilt | None:
-        host, options, (backend, precision, ranges) = self._host, self._options, self._wanted
-        engine, log, cache = (host.scratch / f"first.{each}" for each in ("engine", "log", "cache"))
-        cache.mkdir()
-        task = Task(precision, options.build, cache=cache if options.cache else None)
+        host, task, (backend, _, ranges) = self._host, self._task, self._wanted
+        engine, log = host.scratch / "first.engine", host.scratch / "first.log"
+        if task.cache:
+            task.cache.mkdir()
         with (
             host.slot(priority=Purpose.ASKED) as device,
             compilers.start(host, backend, task, log, device) as worker,
         ):
-            self._worker, built = worker, Built()
+            self._worker = worker
             if self._dropped:
                 return None
             try:
-                built = compilers.build(
-                    host, worker, self._model, ranges, engine, device, options.timeout is None
+                built: Built | Failed = compilers.build(
+                    host, worker, self._model, ranges, engine, device, self._patient
                 )
             except Failed as failed:
-                return Prebuilt(
-                    engine, failed, worker.seconds.get("build", 0), log.read_text(errors="replace")
-                )
-        return Prebuilt(engine, built, worker.seconds["build"], log.read_text(errors="replace"))
+                built = failed
+        return Prebuilt(
+            engine, task.cache, built, worker.seconds.get("build", 0), log.read_text(errors="replace")
+        )
 
     def claim(self, lane: Lane, ranges: Ranges) -> Prebuilt | None:
         """For the first job of its lane, which waits for it. A build of anything else than that needs is ended."""

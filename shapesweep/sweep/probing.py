@@ -114,7 +114,8 @@ class Prober:
             for calls in self._agenda.sequences
         ]
         jobs += [partial(self._replay, calls) for calls in job.replays]
-        jobs += [self._time] * bool(job.timed)
+        if job.timed:
+            jobs.append(self._time)
         planned = (call.point for calls in self._agenda.sequences for call in calls)
         mix = Mix(self._space, box, self._setup.recipe.seed, planned) if job.thorough and not listed else None
         name = f"{job.lane.precision} shapes" if mix else ""

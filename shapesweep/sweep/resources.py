@@ -34,6 +34,11 @@ class Resources:
     notes: list[str]
 
     @property
+    def builder_host(self) -> Cluster | Host:
+        """Where questions to a builder go. A cluster's builder need not be installed on this machine."""
+        return self.cluster or self.host
+
+    @property
     def at_once(self) -> int:
         """How many trials run side by side. A builder that times kernels must have no neighbour on its GPU."""
         room = sum(each.most for each in self.host.builders.values())

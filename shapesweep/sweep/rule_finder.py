@@ -34,12 +34,11 @@ class _BuilderRule:
 class RuleFinder:
     """`request` gains the ties that are found. Rules are kept in the journal, where there is one."""
 
-    def __init__(self, site: Resources, journal: Journal | None) -> None:
-        self.prepared, self._options, self._references = site.prepared, site.options, site.references
-        self._here, self._site = site, site.cluster or site.host
-        self._journal, self._notes = journal, site.notes
-        self._budget = min(site.options.rule_budget, (site.options.time_budget or float("inf")) / 3)
-        self.request: Request = site.prepared.request
+    def __init__(self, resources: Resources, journal: Journal | None) -> None:
+        self._resources, self.prepared, self._options = resources, resources.prepared, resources.options
+        self._journal, self._notes = journal, resources.notes
+        self._budget = min(resources.options.rule_budget, (resources.options.time_budget or float("inf")) / 3)
+        self.request: Request = resources.prepared.request
         self._strict: Rule | None = None
 
     def foretold(self) -> Rule | None:
@@ -84,10 +83,10 @@ class RuleFinder:
         def discover(earlier: model_rules.ModelRules | None) -> model_rules.ModelRules:
             # The CUDA provider plans each new shape, which makes it far too slow for this.
             with ExitStack() as stack:
-                references = self._references
+                references = self._resources.references
                 if self._options.reference == "cuda":
                     references = stack.enter_context(
-                        closing(References(self._here.host, prepared.reference, prepared.recipe))
+                        closing(References(self._resources.host, prepared.reference, prepared.recipe))
                     )
                 return model_rules.Discovery(references, prepared, ignored, self._budget, earlier).run()
 
@@ -158,8 +157,9 @@ class RuleFinder:
                 self._budget,
                 gpu,
             )
+            host = self._resources.builder_host
             return _BuilderRule(
-                self._site.call(builder_rules.of_builder, question, earlier.rule if earlier else None)
+                host.call(builder_rules.of_builder, question, earlier.rule if earlier else None)
             )
 
         name = ids.of("builder", METHOD, asked, space.signature, space.envelope, space.rules)

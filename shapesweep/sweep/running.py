@@ -22,8 +22,9 @@ from shapesweep.shapes.space import Space
 from shapesweep.store import folders
 from shapesweep.store.journal import Journal
 from shapesweep.store.sweeps import History
-from shapesweep.sweep import lanes, preparation, resources, schedule
+from shapesweep.sweep import lanes, preparation, schedule
 from shapesweep.sweep.plans import PlanMaker
+from shapesweep.sweep.resources import Resources, opened
 from shapesweep.sweep.rule_finder import RuleFinder
 
 
@@ -46,8 +47,8 @@ def run(
         # pandas takes half a second to import, which can pass while the workers start.
         threading.Thread(target=importlib.import_module, args=("shapesweep.reporting.exports",)).start()
         try:
-            with resources.opened(model, options, folder, launcher, journal, progress) as here:
-                _sweep(here, journal, like)
+            with opened(model, options, folder, launcher, journal, progress) as resources:
+                _sweep(resources, journal, like)
         except BaseException as stop:
             if isinstance(stop, OSError) and stop.errno in DISK_FULL:
                 raise cannot_write(stop.strerror) from None
@@ -58,20 +59,24 @@ def run(
         return _published(journal, options)
 
 
-def _sweep(here: resources.Resources, journal: Journal, like: History | None) -> None:
-    backends, rules = here.backends(), RuleFinder(here, journal)
+def _sweep(resources: Resources, journal: Journal, like: History | None) -> None:
+    backends, rules = resources.backends(), RuleFinder(resources, journal)
     rules.join_names(backends)
-    maker = PlanMaker(here, journal, rules)
-    resumed = journal.latest and journal.latest.digest == here.prepared.digest
+    maker = PlanMaker(resources, journal, rules)
+    resumed = journal.latest and journal.latest.digest == resources.prepared.digest
     if not (
-        resumed or like or here.cluster or here.options.engine or backends[0].capabilities.ignores_profiles
+        resumed
+        or like
+        or resources.cluster
+        or resources.options.engine
+        or backends[0].capabilities.ignores_profiles
     ):
         maker.first_build(backends)
     maker.begin(backends)
     if journal.history().undone != ():
-        folders.withdraw_answer(here.folder)
-    folders.drop_old_models(here.folder, journal.plan)
-    journal.end(schedule.Queue(here, journal, rules.request, like, maker.prebuild).run())
+        folders.withdraw_answer(resources.folder)
+    folders.drop_old_models(resources.folder, journal.plan)
+    journal.end(schedule.Queue(resources, journal, rules.request, like, maker.prebuild).run())
 
 
 def _published(journal: Journal, options: Options) -> Findings:
@@ -104,11 +109,11 @@ def dry_run(options: Options, launcher: Launcher | None = None) -> DryRun:
     model = preparation.check(options)
     with (
         tempfile.TemporaryDirectory() as folder,
-        resources.opened(model, options, Path(folder), launcher) as here,
+        opened(model, options, Path(folder), launcher) as resources,
     ):
-        rules = RuleFinder(here, None)
+        rules = RuleFinder(resources, None)
         rule = rules.model_rules().rule
         space = Space(rules.request.signature, rules.envelope([rule]), [rule])
     profiles = grid.plan(options.grid, rules.request, space, options.levels)[: options.max_builds]
     precisions = lanes.precisions(options.precision, model.model.native)
-    return DryRun(space.signature, precisions, tuple(profiles), tuple(here.notes))
+    return DryRun(space.signature, precisions, tuple(profiles), tuple(resources.notes))

@@ -37,9 +37,9 @@ from shapesweep.sweep.trial_runner import TrialRunner
 AUTO_BUILDS = 64
 
 
-def setup_of(here: Resources, plan: Plan, history: History | None = None, run: Path = Path()) -> Setup:
+def setup_of(resources: Resources, plan: Plan, history: History | None = None, run: Path = Path()) -> Setup:
     """With the `history` of the folder `run`, it also has the data of earlier sweeps."""
-    options, prepared = here.options, here.prepared
+    options, prepared = resources.options, resources.prepared
     recipe = replace(prepared.recipe, signature=plan.signature).within(plan.ranges)
     earlier = (plan for plan, _ in history.earlier) if history else ()
     recipe = replace(recipe, others=past_data.recipes(recipe, plan, earlier, run))
@@ -68,7 +68,7 @@ def _limits(options: Options, mode: str, workers: int) -> Limits:
 def first_profiles(options: Options, request: Request, space: Space, lane: Lane, plan: Plan) -> list[Profile]:
     given = grid.plan(options.grid, request, space, options.levels, whole=False)
     if options.grid == "auto" and not (lane.ignores_profiles or request.opts):
-        given[0] = traffic.tuned(given[0], traffic.load(plan.traffic, space))
+        given[0] = traffic.tuned(given[0], traffic.load(plan.requests, space))
     return given
 
 
@@ -87,28 +87,36 @@ def _places(options: Options, request: Request, plan: Plan) -> Mapping[Profile, 
 class Queue:
     def __init__(
         self,
-        here: Resources,
+        resources: Resources,
         journal: Journal,
         request: Request,
         like: History | None,
         prebuild: Prebuild | None,
     ) -> None:
-        self._here, self._journal, self._plan = here, journal, journal.plan
-        options, history = here.options, journal.history()
+        self._resources, self._journal, self._plan = resources, journal, journal.plan
+        options, history = resources.options, journal.history()
         places = _places(options, request, self._plan)
-        self._setup = setup = replace(setup_of(here, journal.plan, history, here.folder), places=places)
+        self._setup = setup = replace(
+            setup_of(resources, journal.plan, history, resources.folder), places=places
+        )
         if others := setup.recipe.others.values():
-            here.references.feed(setup.recipe)
+            resources.references.feed(setup.recipe)
         self._local = TrialRunner(
-            here.host, here.references, setup, here.folder, here.progress, prebuild, journal.add
+            resources.host,
+            resources.references,
+            setup,
+            resources.folder,
+            resources.progress,
+            prebuild,
+            journal.add,
         )
         self._attempt: Callable[[Job], Attempt] = self._local.attempt
-        if here.cluster:
-            here.cluster.share(
+        if resources.cluster:
+            resources.cluster.share(
                 [file for each in others for own in each.samples for file in own.files.values()]
             )
-            self._attempt = ClusterRunner(here.cluster, self._local, setup, here.folder).attempt
-        self._limits = _limits(options, "like" if like else options.grid, here.at_once)
+            self._attempt = ClusterRunner(resources.cluster, self._local, setup, resources.folder).attempt
+        self._limits = _limits(options, "like" if like else options.grid, resources.at_once)
         self._known = {trial.id: trial for own in judge_all(history) for trial in own}
         self._own: dict[Lane, dict[str, Trial]] = {lane: {} for lane in self._plan.lanes}
         self._made: Counter[tuple[tuple[str, str], Purpose]] = Counter()
@@ -127,7 +135,7 @@ class Queue:
 
     def _salt(self, lane: Lane, space: Space) -> str:
         """All but the profile that could change a trial's outcome."""
-        options, prepared, plan = self._here.options, self._here.prepared, self._plan
+        options, prepared, plan = self._resources.options, self._resources.prepared, self._plan
         data = (prepared.digest, prepared.data_key, plan.ranges, options.atol, prepared.recipe.settings)
         probing = (options.probes, options.probe_budget, options.latency, plan.traffic, options.timeout)
         rules = [each.conditions if each.confirmed else each.accepted for each in space.rules]
@@ -148,11 +156,11 @@ class Queue:
 
     def run(self) -> tuple[str, ...]:
         """Returns what was left undone."""
-        here = self._here
+        resources = self._resources
         with (
-            ThreadPoolExecutor(here.at_once) as threads,
-            here.host.launcher.stopping_on_error(),
-            here.progress.bar("trials") as bar,
+            ThreadPoolExecutor(resources.at_once) as threads,
+            resources.host.launcher.stopping_on_error(),
+            resources.progress.bar("trials") as bar,
         ):
             settled_at, done, schedule = None, 0, None
             try:
@@ -167,9 +175,9 @@ class Queue:
                     if self._adopt(schedule):
                         continue
                     had = [(job, time.monotonic() - self._begun[job.key]) for job in self._running.values()]
-                    seconds = costs.left(schedule.seconds, had, here.at_once) if done else None
+                    seconds = costs.left(schedule.seconds, had, resources.at_once) if done else None
                     bar.show(done, done + len(self._running) + schedule.left, seconds)
-                    for job in schedule.jobs[: here.at_once - len(self._running)]:
+                    for job in schedule.jobs[: resources.at_once - len(self._running)]:
                         self._made[job.key, job.purpose] += 1
                         self._begun[job.key] = time.monotonic()
                         self._running[threads.submit(self._do, job)] = job
@@ -215,7 +223,7 @@ class Queue:
         trial = judge(list(self._journal.attempts[job.trial]), self._plan)
         self._known[trial.id] = self._own[trial.lane][trial.id] = trial
         if trial.decision.witnesses:
-            past_data.keep(self._setup.recipe.samples, self._plan.data, self._here.folder)
+            past_data.keep(self._setup.recipe.samples, self._plan.data, self._resources.folder)
         return trial
 
     def _finish(self, tracks: list[Track]) -> None:

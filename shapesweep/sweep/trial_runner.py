@@ -158,7 +158,7 @@ class TrialRunner:
                 built, builds = Built(), not engine.file.exists()
                 if prebuilt:
                     _append(log, prebuilt.log)
-                    worker.seconds["build"], cache = prebuilt.seconds, prebuilt.engine.with_suffix(".cache")
+                    worker.seconds["build"], cache = prebuilt.seconds, prebuilt.cache
                     if isinstance(prebuilt.built, Failed):
                         raise prebuilt.built
                     built = prebuilt.built

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from shapesweep.planning.scans import scan_order
+from shapesweep.planning.scans import scan_sizes
 from shapesweep.rules import fitting
 from shapesweep.rules.learning import Learner
 from shapesweep.shapes.space import as_points
@@ -70,7 +70,7 @@ def test_the_rule_is_found_and_holds_on_fresh_shapes(space, accepts, words):
 def test_a_short_scan_is_enough_where_the_smallest_sizes_work_by_broadcasting(stride):
     """PP-OCR det and YOLOv8n. A longer period can hold those sizes too, and refuting it spends the budget."""
     for seed in range(10):
-        sizes = np.array(scan_order(np.arange(1, 513), 32, np.random.default_rng(seed))[:104])
+        sizes = np.array(scan_sizes(np.arange(1, 513), 32, np.random.default_rng(seed))[:104])
         works = (sizes <= stride) | (-sizes % 32 < stride)
         (found,) = fitting.fit(["h"], sizes[works, None], sizes[~works, None])
         assert (found.period, found.residues) == (32, {0, *range(33 - stride, 32)})

@@ -191,7 +191,7 @@ def test_a_sequence_shrinks_to_the_calls_that_matter(needed):
 
 @given(st.lists(POINTS, min_size=2, max_size=20, unique=True), st.integers(0, 9))
 def test_the_orders_hold_every_shape_and_switch_every_flag(points, seed):
-    found = sequences.in_orders(points, (), ["f=1", "f=0"], seed)
+    found = sequences.covering(points, (), ["f=1", "f=0"], seed)
     assert {call for calls in found for call in calls} >= set(itertools.product(points, ["f=1", "f=0"]))
     sizes = sorted(map(np.prod, points))
     assert {sizes[0], sizes[-1]} <= {np.prod(calls[0].point) for calls in found}

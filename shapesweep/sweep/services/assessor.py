@@ -122,14 +122,14 @@ class Assessor:
     def idle_branches(self, more: Sequence[Question]) -> list[str]:
         """The branches of Ifs that no question takes."""
         model, _ = tidying.tidy(files.load(self._model.path), ())
-        marks = gauges.add_branch_marks(model)
-        peaks = self._peaks(model, marks, more)
-        return [words for name, words in marks.items() if peaks.get(name) == 0] if any(peaks.values()) else []
+        return self._unreached(model, gauges.add_branch_marks(model), more)
 
     def one_sided(self, more: Sequence[Question]) -> list[str]:
         """The comparisons of inputs with constants that come out one way only."""
         model, _ = tidying.tidy(files.load(self._model.path), ())
-        marks = gauges.add_outcome_marks(model, self._model.comparisons)
+        return self._unreached(model, gauges.add_outcome_marks(model, self._model.comparisons), more)
+
+    def _unreached(self, model: ModelProto, marks: Mapping[str, str], more: Sequence[Question]) -> list[str]:
         peaks = self._peaks(model, marks, more)
         return [words for name, words in marks.items() if peaks.get(name) == 0] if any(peaks.values()) else []
 
