@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import onnx
@@ -16,7 +17,7 @@ from onnx.external_data_helper import ExternalDataInfo, set_external_data
 
 from shapesweep.errors import UsageError
 from shapesweep.graphs import skeleton
-from shapesweep.graphs.walking import all_graphs
+from shapesweep.graphs.walking import all_graphs, sort_nodes, subgraphs
 
 # Tensors up to this many elements stay in the graph: shape inference has to read them.
 SMALL = 256
@@ -24,16 +25,17 @@ _ALIGNMENT = 64
 
 
 def load(source: Path) -> ModelProto:
-    """The model, with its large external weights left on disk."""
+    """The model, with its nodes sorted and its large external weights left on disk."""
     model = onnx.load(source, format="protobuf", load_external_data=False)
-    for tensor in _tensors(model):
+    sort_nodes(model.graph)
+    for tensor in tensors(model):
         if math.prod(tensor.dims) <= SMALL:
             load_tensor(tensor, source.parent)
     return model
 
 
 def has_external_weights(model: ModelProto) -> bool:
-    return any(tensor.data_location == TensorProto.EXTERNAL for tensor in _tensors(model))
+    return any(tensor.data_location == TensorProto.EXTERNAL for tensor in tensors(model))
 
 
 def load_tensor(tensor: TensorProto, folder: Path) -> None:
@@ -60,7 +62,7 @@ def _real_file(folder: Path, location: str) -> Path:
 
 
 def load_weights(model: ModelProto, folder: Path) -> None:
-    for tensor in _tensors(model):
+    for tensor in tensors(model):
         load_tensor(tensor, folder)
 
 
@@ -99,7 +101,7 @@ def _checkable(path: Path) -> Path | ModelProto:
     if not has_external_weights(skeleton.load(path)):
         return path
     model = load(path)
-    for tensor in _tensors(model):
+    for tensor in tensors(model):
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = "#weights"
@@ -111,7 +113,7 @@ def _write_weights(model: ModelProto, path: Path, folder: Path) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
-            for tensor in _tensors(model):
+            for tensor in tensors(model):
                 if math.prod(tensor.dims) <= SMALL:
                     continue
                 # A message keeps its memory until it is dropped whole, so the data goes into a copy.
@@ -130,9 +132,11 @@ def _write_weights(model: ModelProto, path: Path, folder: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every initializer and tensor attribute, those of subgraphs and local functions included."""
     nodes = [node for function in model.functions for node in function.node]
-    for graph in all_graphs(model.graph):
+    roots = [model.graph, *(body for node in nodes for body in subgraphs(node))]
+    for graph in chain.from_iterable(map(all_graphs, roots)):
         yield from graph.initializer
         nodes += graph.node
     for node in nodes:

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from shapesweep.graphs.precisions import magnitudes
 from shapesweep.graphs.rewrites.ceil_pool import overhangs
-from shapesweep.graphs.walking import Index, all_nodes
+from shapesweep.graphs.walking import STANDARD, Index, all_nodes, inlined, operator_name
 
 RANDOM = {
     "RandomNormal",
@@ -34,10 +34,11 @@ _RISKS = {
 
 def find(model: ModelProto) -> Counter[tuple[str, str]]:
     """The number of nodes, by operator and risk."""
-    index, found = Index(model.graph), Counter[tuple[str, str]]()
-    for node in all_nodes(model.graph):
-        if node.domain not in ("", "ai.onnx"):
-            found[f"{node.domain}.{node.op_type}", "it is not standard ONNX, so it needs a --plugin"] += 1
+    graph = inlined(model).graph
+    index, found = Index(graph), Counter[tuple[str, str]]()
+    for node in all_nodes(graph):
+        if node.domain not in STANDARD:
+            found[operator_name(node), "it is not standard ONNX, so it needs a --plugin"] += 1
         elif risk := _RISKS.get(node.op_type) or _of_constants(node, index):
             found[node.op_type, risk] += 1
     return found

@@ -8,7 +8,14 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+
+STANDARD = ("", "ai.onnx")  # The domain of ONNX's own operators has two names.
+
+
+def inlined(model: ModelProto) -> ModelProto:
+    """A copy with each call of a local function replaced by its body, or the model itself if it has none."""
+    return inliner.inline_local_functions(model) if model.functions else model
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -52,7 +59,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def opset(model: ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    return max((entry.version for entry in model.opset_import if entry.domain in STANDARD), default=0)
 
 
 def sort_nodes(graph: GraphProto) -> None:
@@ -73,6 +80,11 @@ def sort_nodes(graph: GraphProto) -> None:
 def node_label(node: NodeProto) -> str:
     """A node's name, or the one that TensorRT gives a nameless node."""
     return node.name or f"node_of_{next((name for name in node.output if name), node.op_type)}"
+
+
+def operator_name(node: NodeProto) -> str:
+    """With its domain, unless it is standard."""
+    return node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def name_nodes(graph: GraphProto) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from shapesweep.errors import UsageError
-from shapesweep.graphs import selections, skeleton, walking
+from shapesweep.graphs import files, selections, skeleton, walking
 from shapesweep.graphs.precisions.native import native_precision
 from shapesweep.graphs.rewrites.barriers import BARRIER
 from shapesweep.inputs import roles, uses
@@ -41,9 +41,7 @@ class ModelInfo:
     native: str | None
     fixed: tuple[str, ...] = ()  # The outputs that depend on shapes alone.
     sigmoids: tuple[str, ...] = ()
-    barriers: tuple[
-        str, ...
-    ] = ()  # Outputs that are there only to stop a fusion. They are not among `outputs`.
+    barriers: tuple[str, ...] = ()  # Outputs that only stop a fusion. They are not among `outputs`.
     comparisons: tuple[str, ...] = ()  # The results of comparing an input with a constant.
 
     def size(self) -> int:
@@ -58,9 +56,10 @@ def read(path: Path) -> ModelInfo:
     model = skeleton.load(path)
     graph = model.graph
     index = walking.Index(graph)
+    # Runtimes take nodes in any order. The index keeps the file's, which the synthetic data follows.
+    walking.sort_nodes(graph)
     signature = _signature(graph, index)
-    nodes = list(walking.all_nodes(graph))
-    named = [node for node in nodes if node.op_type != "Constant"]
+    named = [node for node in walking.all_nodes(graph) if node.op_type != "Constant"]
     return ModelInfo(
         path=path.absolute(),
         files=(path.absolute(), *_weight_files(path, model)),
@@ -69,9 +68,7 @@ def read(path: Path) -> ModelInfo:
         barriers=tuple(each.name for each in graph.output if each.doc_string == BARRIER),
         roles=roles.infer(signature, index),
         selections=selections.find(graph, index),
-        operators=dict(
-            Counter(f"{n.domain}.{n.op_type}".removeprefix("ai.onnx.").lstrip(".") for n in nodes)
-        ),
+        operators=dict(Counter(map(walking.operator_name, walking.all_nodes(walking.inlined(model).graph)))),
         nodes={
             name: walking.node_label(n) for n in named for name in (*n.output, walking.node_label(n)) if name
         },
@@ -137,15 +134,9 @@ def _dtype(value: ValueInfoProto) -> str:
     return helper.tensor_dtype_to_np_dtype(element).name if element in helper.get_all_tensor_dtypes() else ""
 
 
-def _tensors(model: ModelProto) -> Iterator[TensorProto]:
-    for graph in walking.all_graphs(model.graph):
-        yield from graph.initializer
-        yield from (each.t for node in graph.node for each in node.attribute if each.HasField("t"))
-
-
 def _weight_files(path: Path, model: ModelProto) -> list[Path]:
     needed: dict[Path, int] = defaultdict(int)
-    for tensor in _tensors(model):
+    for tensor in files.tensors(model):
         if tensor.data_location == TensorProto.EXTERNAL:
             entry = {each.key: each.value for each in tensor.external_data}
             file = path.absolute().parent / entry.get("location", "")

@@ -238,3 +238,13 @@ def test_the_result_builds_in_fp16(tmp_path, name, case, profile):
     onnx.save(rewritten(name, CASES[case]()), tmp_path / "rewritten.onnx")
     convert(tmp_path / "rewritten.onnx", tmp_path / "half.onnx", "fp16")
     assert builds(tmp_path / "half.onnx", *profile)
+
+
+def test_a_file_with_unsorted_nodes_is_rewritten_whole(tmp_path):
+    g = Net()
+    pixels = g.Transpose(g.input("x", ["n", 3], T.UINT8))
+    g.output(g.Relu(g.Cast(pixels, to=T.FLOAT)), 2)
+    g.nodes.reverse()
+    onnx.save(g.model(), tmp_path / "source.onnx")
+    assert rewrite_file(tmp_path / "source.onnx", tmp_path / "target.onnx", ["early-cast"])
+    assert_same(onnx.load(tmp_path / "target.onnx"), g.model(), {"x": np.arange(6, dtype="u1").reshape(2, 3)})

@@ -12,7 +12,7 @@ from shapesweep.graphs import files
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.errors import ConversionError
 from shapesweep.graphs.rewrites.names import Names
-from shapesweep.graphs.walking import Index, all_graphs, all_nodes, attribute, sort_nodes
+from shapesweep.graphs.walking import STANDARD, Index, all_graphs, all_nodes, attribute, sort_nodes
 
 # The first opset at which each operator takes bf16. ConvTranspose does at 22 too, but then fails to
 # build on TensorRT-RTX 1.4 to 1.7.
@@ -26,7 +26,7 @@ def to_bf16(model: ModelProto, folder: Path, kept: Collection[str]) -> ModelProt
     chosen = {
         node.name: _SINCE[node.op_type]
         for node in all_nodes(model.graph)
-        if node.op_type in _SINCE and node.domain in tidying.STANDARD and node.name not in kept
+        if node.op_type in _SINCE and node.domain in STANDARD and node.name not in kept
         if any(types.get(name) == TensorProto.FLOAT for name in node.input)
     }
     if not chosen:

@@ -14,7 +14,7 @@ from shapesweep.graphs import files
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.bf16 import to_bf16
 from shapesweep.graphs.precisions.errors import ConversionError
-from shapesweep.graphs.walking import all_graphs, sort_nodes
+from shapesweep.graphs.walking import STANDARD, all_graphs, sort_nodes
 
 PRECISIONS = ("fp16", "bf16", "int8", "fp8")
 
@@ -110,5 +110,5 @@ def _restore(model: ModelProto, interface: GraphProto) -> None:
     model.graph.MergeFrom(interface)
     for graph in all_graphs(model.graph):
         # Nothing can infer the outputs of a plugin, so their declarations stay.
-        opaque = {name for node in graph.node if node.domain not in tidying.STANDARD for name in node.output}
+        opaque = {name for node in graph.node if node.domain not in STANDARD for name in node.output}
         tidying.retain(graph.value_info, [value.name in opaque for value in graph.value_info])

@@ -16,7 +16,7 @@ from shapesweep.graphs.precisions.errors import ConversionError
 from shapesweep.graphs.precisions.magnitudes import flush_vanishing, with_unfit_constants
 from shapesweep.graphs.precisions.sizes import size_arithmetic
 from shapesweep.graphs.rewrites.names import Names
-from shapesweep.graphs.walking import Index, all_graphs, all_nodes, attribute, opset, subgraphs
+from shapesweep.graphs.walking import STANDARD, Index, all_graphs, all_nodes, attribute, opset, subgraphs
 
 
 def to_fp16(model: ModelProto, folder: Path, kept: Collection[str]) -> ModelProto:
@@ -74,7 +74,7 @@ def _blocked_nodes(model: ModelProto, types: dict[str, int], kept: Collection[st
 def _has_half_form(node: NodeProto, types: dict[str, int], version: int) -> bool:
     if node.op_type in float16.DEFAULT_OP_BLOCK_LIST:
         return False
-    if node.domain not in tidying.STANDARD or not onnx.defs.has(node.op_type):
+    if node.domain not in STANDARD or not onnx.defs.has(node.op_type):
         return True
     if node.op_type == "Resize" and version > 10:
         return True  # The converter keeps the scales in fp32 by itself.

@@ -14,7 +14,7 @@ from onnxruntime import quantization
 from shapesweep.graphs import files
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.errors import ConversionError
-from shapesweep.graphs.walking import Index, all_nodes, attribute
+from shapesweep.graphs.walking import STANDARD, Index, all_nodes, attribute
 
 _OPSETS = {"int8": 13, "fp8": 19}
 _INT8_MAX, _FP8_MAX = 127, 448
@@ -45,7 +45,7 @@ def quantise(
     chosen = {
         node.name
         for node in model.graph.node
-        if node.op_type in operators and node.domain in tidying.STANDARD and node.name not in kept
+        if node.op_type in operators and node.domain in STANDARD and node.name not in kept
         if all(types.get(name) == TensorProto.FLOAT for name in node.input[:2])
     }
     if not chosen:

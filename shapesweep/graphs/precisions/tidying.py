@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx.inliner
+import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapesweep.errors import unknown
@@ -16,6 +16,7 @@ from shapesweep.graphs.walking import (
     all_graphs,
     all_nodes,
     attribute,
+    inlined,
     name_nodes,
     node_label,
     opset,
@@ -23,8 +24,6 @@ from shapesweep.graphs.walking import (
     sort_nodes,
     subgraphs,
 )
-
-STANDARD = ("", "ai.onnx")
 
 
 def tidy(model: ModelProto, labels: Collection[str]) -> tuple[ModelProto, set[str]]:
@@ -34,8 +33,7 @@ def tidy(model: ModelProto, labels: Collection[str]) -> tuple[ModelProto, set[st
     constants are initializers, read directly and never listed as inputs; and no node reads an output
     unless it is also an input.
     """
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+    model = inlined(model)
     graph = model.graph
     sort_nodes(graph)
     known = [node_label(node) for node in all_nodes(graph)]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper
 
 from shapesweep.graphs.rewrites.names import Names
-from shapesweep.graphs.walking import all_nodes, node_label, opset, subgraphs
+from shapesweep.graphs.walking import STANDARD, all_nodes, node_label, opset, subgraphs
 
 # From here on, Slice and Pad take their bounds as inputs.
 _OLDEST_OPSET = 11
@@ -65,7 +65,7 @@ def replace_nodes(
     """
 
     def wanted(node: NodeProto) -> bool:
-        standard = node.op_type == op_type and node.domain in ("", "ai.onnx")
+        standard = node.op_type == op_type and node.domain in STANDARD
         return standard and (labels is None or node_label(node) in labels)
 
     def visit(graph: GraphProto, inferred: GraphProto, outer: Mapping[str, TypeProto]) -> None:

@@ -6,7 +6,6 @@ import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 
-import onnx.inliner
 from onnx import GraphProto, ModelProto, TensorProto
 
 from shapesweep.graphs import walking
@@ -26,8 +25,7 @@ _PICKING = {
 
 def infer(model: ModelProto, inputs: Mapping[str, Tensor]) -> Findings:
     """The model may be a skeleton."""
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
+    model = walking.inlined(model)
     walking.sort_nodes(model.graph)
     found = Findings(tensors=dict(inputs))
     results = _graph(model.graph, found.tensors, walking.opset(model), found, 1)
@@ -54,7 +52,7 @@ def _graph(
                 results = [_constant(tensor)]
             elif proto.op_type == "If":
                 results = _branches(node, known)
-            elif proto.op_type in RULES and proto.domain in ("", "ai.onnx"):
+            elif proto.op_type in RULES and proto.domain in walking.STANDARD:
                 made = RULES[proto.op_type](node)
                 made = (
                     _with_top(made, node) if proto.op_type in _PICKING and isinstance(made, Tensor) else made

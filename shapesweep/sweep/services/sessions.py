@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, NodeProto, inliner
+from onnx import ModelProto, NodeProto
 
 from shapesweep.backends import ort
 from shapesweep.backends.protocol import Refusal
 from shapesweep.graphs import files, skeleton
 from shapesweep.graphs.rewrites.ceil_pool import overhangs, pad_before_pooling
-from shapesweep.graphs.walking import all_nodes, node_label
+from shapesweep.graphs.walking import all_nodes, inlined, node_label
 
 # Earlier releases miscount a pool's last window just as TensorRT-RTX does, and so would vouch for it.
 _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
@@ -19,12 +19,13 @@ _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
 
 def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
     """`settings` are those of `ort.Session`."""
-    if not _MISCOUNTS or not _pools(
-        proto := _inlined(skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model))
-    ):
+    if not _MISCOUNTS:
+        return ort.Session(model, **settings)
+    proto = inlined(skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model))
+    if not _pools(proto):
         return ort.Session(model, **settings)
     if isinstance(model, Path):
-        proto, settings["weights"] = _inlined(files.load(model)), model.parent
+        proto, settings["weights"] = inlined(files.load(model)), model.parent
     pad_before_pooling(proto)
     if left := _pools(proto):
         raise Refusal(
@@ -36,7 +37,3 @@ def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
 
 def _pools(model: ModelProto) -> list[NodeProto]:
     return list(filter(overhangs, all_nodes(model.graph)))
-
-
-def _inlined(model: ModelProto) -> ModelProto:
-    return inliner.inline_local_functions(model) if model.functions else model

@@ -1,0 +1,53 @@
+"""What lies inside a model's local functions counts as part of it."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto as T
+from onnx import helper, numpy_helper
+
+from shapesweep.errors import UsageError
+from shapesweep.gallery.net import Net
+from shapesweep.graphs import files, risks
+from shapesweep.inputs import info
+from tests.support import save
+
+WEIGHT = np.arange(300, dtype=np.float32)
+
+
+@pytest.fixture
+def model():
+    """Its one node calls a function, which has a weight and an If with a weight in each branch."""
+    branches = {}
+    for name in ("then_branch", "else_branch"):
+        branch = Net(prefix=name)
+        branch.output(branch.Constant(value=numpy_helper.from_array(WEIGHT)), 1, name)
+        branches[name] = branch.graph()
+    body = Net(prefix="body_")
+    weight = body.Constant(value=numpy_helper.from_array(WEIGHT))
+    body.output(body.Add(weight, body.If("flag", **branches)), 1)
+    net = Net()
+    net.output(net.Block(net.input("flag", [], T.BOOL), domain="local"), 1)
+    model = net.model(domains=["local"])
+    model.functions.append(
+        helper.make_function("local", "Block", ["flag"], ["y"], body.nodes, model.opset_import[:1])
+    )
+    return model
+
+
+def test_a_function_needs_no_plugin_and_its_operators_are_seen(model):
+    assert [op for op, _ in risks.find(model)] == ["If"]
+    assert "If" in info.read(save(model)).operators
+
+
+def test_the_external_weights_of_a_function_belong_to_the_model(model):
+    onnx.save(model, "model.onnx", save_as_external_data=True, location="weights", convert_attribute=True)
+    path = Path("model.onnx")
+    files.load_weights(loaded := files.load(path), path.parent)
+    assert loaded.SerializeToString().count(WEIGHT.tobytes()) == 3
+    assert [each.name for each in info.read(path).files] == ["model.onnx", "weights"]
+    Path("weights").unlink()
+    with pytest.raises(UsageError, match="missing"):
+        info.read(path)
