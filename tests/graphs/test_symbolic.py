@@ -142,3 +142,16 @@ def test_the_demands_are_met_exactly_where_onnx_runtime_runs(seed):
             broken and broken.node.startswith(("Concat", "Reshape")) and demands.meets_empty(broken, at)
         )
         assert bool(broken) == bool(said) or overlooked, (at, broken and broken.complaint(at), said)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("clamp", "longest"), [(15, 39), (20, 16)])
+def test_clamped_positions_outrun_their_table_only_if_the_clamp_does(order, clamp, longest):
+    g = Net()
+    length = g.Gather(g.Shape(g.input("x", ["t"])), g.int0(0))
+    operands = [g.Range(g.int0(0), length, g.int0(1)), g.int0(clamp)][::order]
+    g.output(g.Gather(g.weight(16, 4), g.Min(*operands)), 2)
+    model = info.read(path := save(g))
+    reading = demands.read(skeleton.load(path), Recipe(model.signature, model.roles))
+    tests = list(map(demands.stored, reading.demands))
+    assert max(t for t in range(1, 40) if all(each.holds({"t": t}) for each in tests)) == longest

@@ -105,15 +105,13 @@ def _mapped(function: Callable[..., Any], tensors: list[Tensor]) -> np.ndarray |
 
 
 def _top(node: Node) -> Dim | None:
-    """Indices are taken to be no less than 0."""
+    """The largest value of the result, if that follows from the operands. Indices are taken to be at least 0."""
     tops = [each.largest for each in node.given]
     if node.op in _TRUTHS:
         return 1
-    if node.op == "Min":
-        return next((each for each in tops if each is not None), None)
     if None in tops or (node.op in ("Sub", "Div") and node[1].values is None):
         return None
-    return _ON_INTEGERS[node.op](*tops) if node.op in ("Add", "Sub", "Mul", "Div", "Max") else None
+    return _ON_INTEGERS[node.op](*tops) if node.op in ("Add", "Sub", "Mul", "Div", "Min", "Max") else None
 
 
 @rule(f"{' '.join({*_ON_INTEGERS, *_ON_FLOATS})} Sum Mean PRelu BitShift BitwiseAnd BitwiseOr BitwiseXor")
