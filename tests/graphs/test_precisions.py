@@ -283,3 +283,14 @@ def test_a_model_exported_in_half_holds_fp16():
 def test_importing_leaves_onnx_runtime_alone():
     code = "import sys, shapesweep.graphs.precisions.native; sys.exit('onnxruntime' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_an_operator_that_onnx_runtime_had_before_onnx_converts_to_fp16(tmp_path):
+    """Its optimiser writes LayerNormalization into models older than opset 17."""
+    g = Net()
+    x = g.LayerNormalization(g.dense(g.input("x", ["n", 8]), 8, 8), g.weight(8), g.weight(8))
+    g.output(g.dense(x, 8, 8), 2)
+    onnx.save(model := g.model(14), tmp_path / "source.onnx")
+    convert(tmp_path / "source.onnx", tmp_path / "target.onnx", "fp16")
+    feed = {"x": noise(3, 8)}
+    assert 0 < error(run(onnx.load(tmp_path / "target.onnx"), feed), run(model, feed)) < TOLERANCE["fp16"]

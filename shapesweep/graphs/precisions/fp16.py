@@ -74,7 +74,7 @@ def _blocked_nodes(model: ModelProto, types: dict[str, int], kept: Collection[st
 def _has_half_form(node: NodeProto, types: dict[str, int], version: int) -> bool:
     if node.op_type in float16.DEFAULT_OP_BLOCK_LIST:
         return False
-    if node.domain not in STANDARD or not onnx.defs.has(node.op_type):
+    if node.domain not in STANDARD or not onnx.defs.has(node.op_type, version):
         return True
     if node.op_type == "Resize" and version > 10:
         return True  # The converter keeps the scales in fp32 by itself.
