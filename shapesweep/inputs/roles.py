@@ -42,6 +42,7 @@ class Role:
     axes that a length or a size describes. `sampled` says that the model interpolates it at chosen points.
     A flag takes each of its `values`. Other inputs stay above `least`, and take the `marks` that comparisons look
     for, or if `categorical` nothing else. `columns` are the limits along the last axis of an index.
+    If it is `screened`, the graph keeps some of its values from the table, so real data may exceed `limit`.
     """
 
     kind: str
@@ -53,6 +54,7 @@ class Role:
     marks: tuple[float, ...] = ()
     categorical: bool = False
     columns: tuple[int, ...] = ()
+    screened: bool = False
 
 
 def shape_values(tensor: Tensor, index: Index) -> int:
@@ -68,9 +70,11 @@ def shape_values(tensor: Tensor, index: Index) -> int:
 
 def infer(signature: Signature, index: Index) -> dict[str, Role]:
     sampled = any(node.op_type == "GridSample" for node in index.producer.values())
-    return {
-        each.name: _bounded(_role(each, signature, index, sampled), each, index) for each in signature.inputs
-    }
+    found = {}
+    for tensor in signature.inputs:
+        role = _bounded(_role(tensor, signature, index, sampled), tensor, index)
+        found[tensor.name] = replace(role, screened=uses.is_screened(tensor.name, index))
+    return found
 
 
 def _bounded(role: Role, tensor: Tensor, index: Index) -> Role:

@@ -204,7 +204,7 @@ def _conformed(tensor: Tensor, value: Any, recipe: Recipe) -> np.ndarray:
     if lost:
         raise UsageError(f"input '{tensor.name}' is {tensor.dtype}, which cannot hold these values.")
     role = recipe.roles[tensor.name]
-    if isinstance(role.limit, int) and cast.size and cast.max() >= role.limit:
+    if isinstance(role.limit, int) and not role.screened and cast.size and cast.max() >= role.limit:
         raise UsageError(f"input '{tensor.name}' indexes a table of {role.limit}, but holds {cast.max()}.")
     return cast
 

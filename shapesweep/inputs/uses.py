@@ -16,6 +16,7 @@ CARRIERS = {
     *("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Expand"),
     *("Tile", "Gather", "GatherElements", "Split", "Pad", "Clip", "Abs"),
 }
+_SCREENS = {"Clip", "Slice", "Split", "Gather", "GatherElements"}
 COMPARISONS = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
@@ -53,6 +54,14 @@ def of(name: str, index: Index, through: set[str]) -> Iterator[tuple[NodeProto, 
             if carried or chosen or shift or node.op_type in through:
                 stack += [(output, offset + shift) for output in node.output if output not in seen]
                 seen.update(node.output)
+
+
+def is_screened(name: str, index: Index) -> bool:
+    """Whether the graph may clamp, replace or leave out some of its values on their way."""
+    return any(
+        (node.op_type in _SCREENS and slot == 0) or (node.op_type == "Where" and slot > 0)
+        for node, slot, _ in of(name, index, set())
+    )
 
 
 def _scalar(name: str, index: Index) -> float | None:
@@ -171,23 +180,21 @@ def columns(name: str, rank: int, count: int, index: Index) -> tuple[int, ...]:
         node.output[0] for node, _ in index.consumers.get(name, ()) if node.op_type in ("Cast", "Identity")
     ]
     for node, slot in (each for own in (name, *casts) for each in index.consumers.get(own, ())):
-        values = [index.value(each) for each in node.input[1:]]
         picked: dict[int, str] = {}
+        axis = attribute(node, "axis", 0)
         if node.op_type.endswith("ND") and slot == 1:
-            found |= dict(
-                enumerate(next((d for n, d, _ in table_sizes(name, index) if n is node), ())[:count])
-            )
-        elif (
-            node.op_type == "Split"
-            and attribute(node, "axis", 0) in (-1, rank - 1)
-            and len(node.output) == count
-        ):
+            table = next((dims for each, dims, _ in table_sizes(name, index) if each is node), ())
+            found.update(enumerate(table[:count]))
+        elif node.op_type == "Split" and axis in (-1, rank - 1) and len(node.output) == count:
             picked = dict(enumerate(node.output))
-        elif slot == 0 and values and all(each is not None and each.size == 1 for each in values):
-            first, *rest = (int(np.asarray(each).item()) for each in values)
-            axis = attribute(node, "axis", 0) if node.op_type == "Gather" else (*rest, 0, 0)[1]
-            if node.op_type in ("Gather", "Slice") and axis in (-1, rank - 1):
-                picked = {first % count: node.output[0]}
+        elif node.op_type in ("Gather", "Slice") and slot == 0:
+            values = [index.value(each) for each in node.input[1:]]
+            if values and all(each is not None and each.size == 1 for each in values):
+                first, *rest = (int(np.asarray(each).item()) for each in values)
+                if rest[1:]:  # A Slice has its axis after its start and end.
+                    axis = rest[1]
+                if axis in (-1, rank - 1):
+                    picked = {first % count: node.output[0]}
         for place, output in picked.items():
             if span := _span(output, index):
                 found[place] = min(span, found.get(place, span))

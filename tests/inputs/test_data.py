@@ -213,3 +213,19 @@ def test_each_column_of_an_index_spans_its_own_table():
     g.output(g.Add(*rows), 2)
     small, large = feeds_of(g, n=200)["ids"].max(0)
     assert small == 2 and 400 < large < 500
+
+
+def test_a_mask_of_fixed_length_may_choose_minus_infinity():
+    g = Net()
+    bias = g.Where(g.input("m", ["n", 16], T.BOOL), g.const(0), g.const(-np.inf))
+    g.output(g.Softmax(g.Add(g.input("x", ["n", 16]), bias)), 2)
+    assert info.read(save(g)).roles["m"].kind == "mask"
+
+
+def test_the_order_of_the_nodes_in_the_file_makes_no_difference():
+    g = Net()
+    g.output(g.ArgMax(g.Relu(g.input("x", ["n", 8]))), 2, dtype=T.INT64)
+    in_order = info.read(save(g))
+    g.nodes.reverse()
+    reverse = info.read(save(g))
+    assert (reverse.fixed, reverse.selections) == ((), in_order.selections)

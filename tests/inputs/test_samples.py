@@ -170,3 +170,24 @@ def test_outputs_must_be_tensors(kind, words):
     net.outs[0].type.CopyFrom(kind)
     with pytest.raises(UsageError, match=f"Output 'y' is {words}"):
         info.read(save(net))
+
+
+@pytest.mark.parametrize("screen", ["", "Clip", "Where", "Slice"])
+def test_ids_beyond_their_table_are_refused_only_if_they_must_reach_it(screen):
+    net = Net()
+    ids = net.input("ids", ["n", "t"], T.INT64)
+    if screen == "Clip":
+        ids = net.Clip(ids, net.int0(0), net.int0(9))
+    elif screen == "Where":
+        ids = net.Where(net.Less(ids, net.int0(10)), ids, net.int0(0))
+    elif screen == "Slice":
+        ids = net.cut(ids, 1, 0, 2)
+    net.output(net.Gather(net.weight(10, 4), ids), 3)
+    model = info.read(save(net))
+    np.save("ids.npy", [[1, 2, 50]])
+    found = samples.read(Path("ids.npy"), Recipe(model.signature, model.roles), samples.Pixels())
+    if screen:
+        assert next(found)["ids"].tolist() == [[1, 2, 50]]
+    else:
+        with pytest.raises(UsageError, match="table of 10, but holds 50"):
+            next(found)
