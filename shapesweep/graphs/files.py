@@ -30,7 +30,7 @@ def load(source: Path) -> ModelProto:
     sort_nodes(model.graph)
     for tensor in tensors(model):
         if math.prod(tensor.dims) <= SMALL:
-            load_tensor(tensor, source.parent)
+            _load_tensor(tensor, source.parent)
     return model
 
 
@@ -38,7 +38,15 @@ def has_external_weights(model: ModelProto) -> bool:
     return any(tensor.data_location == TensorProto.EXTERNAL for tensor in tensors(model))
 
 
-def load_tensor(tensor: TensorProto, folder: Path) -> None:
+def loaded_copy(tensor: TensorProto, folder: Path) -> TensorProto:
+    """The tensor with its data. A message keeps its memory until it is dropped whole, which a copy can be."""
+    copy = TensorProto()
+    copy.CopyFrom(tensor)
+    _load_tensor(copy, folder)
+    return copy
+
+
+def _load_tensor(tensor: TensorProto, folder: Path) -> None:
     """Brings a tensor's data in from `folder`, if it is still there."""
     if tensor.data_location == TensorProto.EXTERNAL:
         stored = ExternalDataInfo(tensor)
@@ -63,7 +71,7 @@ def _real_file(folder: Path, location: str) -> Path:
 
 def load_weights(model: ModelProto, folder: Path) -> None:
     for tensor in tensors(model):
-        load_tensor(tensor, folder)
+        _load_tensor(tensor, folder)
 
 
 def weights_path(target: Path) -> Path:
@@ -116,10 +124,7 @@ def _write_weights(model: ModelProto, path: Path, folder: Path) -> None:
             for tensor in tensors(model):
                 if math.prod(tensor.dims) <= SMALL:
                     continue
-                # A message keeps its memory until it is dropped whole, so the data goes into a copy.
-                loaded = TensorProto()
-                loaded.CopyFrom(tensor)
-                load_tensor(loaded, folder)
+                loaded = loaded_copy(tensor, folder)
                 if not loaded.HasField("raw_data"):
                     continue
                 file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -7,7 +7,7 @@ from collections.abc import Container
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
-from shapesweep.graphs.rewrites.names import Names
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.walking import all_graphs, all_nodes, attribute, node_label, subgraphs
 
 
@@ -28,10 +28,9 @@ def add_branch_marks(model: ModelProto) -> dict[str, str]:
     names, marks = Names(model.graph), {}
     for node in [each for each in all_nodes(model.graph) if each.op_type == "If"]:
         for branch in ("then", "else"):
-            one, mark = names.fresh("one"), names.fresh("mark")
-            body = attribute(node, f"{branch}_branch")
+            one, body = names.fresh("one"), attribute(node, f"{branch}_branch")
             body.initializer.append(numpy_helper.from_array(np.ones(1, np.float32), one))
-            body.node.append(helper.make_node("Identity", [one], [mark], mark))
+            mark = names.add_node(body, "mark", "Identity", one)
             marks[mark] = f"the {branch} branch of {node_label(node)}"
     return marks
 
@@ -40,9 +39,7 @@ def _gauge(graph: GraphProto, wanted: Container[str], names: Names) -> tuple[lis
     """The tensors measured here and in subgraphs, and the name of the vector of their peaks."""
 
     def op(where: GraphProto, kind: str, *inputs: str, **attributes: object) -> str:
-        name = names.fresh(f"peak_{len(where.node)}")
-        where.node.append(helper.make_node(kind, inputs, [name], name, **attributes))  # type: ignore[arg-type]
-        return name
+        return names.add_node(where, f"peak_{len(where.node)}", kind, *inputs, **attributes)
 
     def constant(where: GraphProto, array: np.ndarray) -> str:
         return op(where, "Constant", value=numpy_helper.from_array(array))
@@ -80,10 +77,8 @@ def add_outcome_marks(model: ModelProto, comparisons: Container[str]) -> dict[st
     names, marks = Names(model.graph), {}
     for graph in all_graphs(model.graph):
         for node in [each for each in graph.node if each.output[0] in comparisons]:
-            opposite = names.fresh("opposite")
-            graph.node.append(helper.make_node("Not", node.output, [opposite], opposite))
+            opposite = names.add_node(graph, "opposite", "Not", node.output[0])
             for truth, source in (("true", node.output[0]), ("false", opposite)):
-                mark = names.fresh("mark")
-                graph.node.append(helper.make_node("Cast", [source], [mark], mark, to=TensorProto.FLOAT))
+                mark = names.add_node(graph, "mark", "Cast", source, to=TensorProto.FLOAT)
                 marks[mark] = f"{node_label(node)} was never {truth}"
     return marks

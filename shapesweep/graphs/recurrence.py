@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
-from shapesweep.graphs.rewrites.names import Names
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.walking import attribute
 
 LAYERS = ("LSTM", "GRU", "RNN")
 _LENGTHS, _FIRST_STATE = 4, 5  # Input slots.
+_BACKWARDS = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}  # Whether each pass runs backwards.
 
 Change = Callable[[GraphProto, str], str]  # Adds nodes that read a tensor, and gives their result.
 
@@ -28,9 +29,7 @@ def step(graph: GraphProto, node: NodeProto, kind: int, names: Names, change: Ch
     """Replaces `node`, whose tensors have the element type `kind`. The graph is left unsorted."""
 
     def op(op_type: str, *inputs: str, into: GraphProto = graph, **attributes: object) -> str:
-        name = names.fresh(f"{node.name}.{op_type}")
-        into.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))  # type: ignore[arg-type]
-        return name
+        return names.add_node(into, f"{node.name}.{op_type}", op_type, *inputs, **attributes)
 
     def whole(*numbers: int) -> str:
         return op("Constant", value=numpy_helper.from_array(np.array(numbers, np.int64)))
@@ -40,9 +39,7 @@ def step(graph: GraphProto, node: NodeProto, kind: int, names: Names, change: Ch
     batch, hidden = op("Gather", op("Shape", inputs[0]), whole(1)), whole(attribute(node, "hidden_size"))
     one_step = op("Concat", whole(1), batch, whole(-1), axis=0)
     zeros = op("Cast", op("ConstantOfShape", op("Concat", whole(1), batch, hidden, axis=0)), to=kind)
-    backwards = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[
-        attribute(node, "direction", "forward")
-    ]
+    backwards = _BACKWARDS[attribute(node, "direction", "forward")]
     results = []
     for index, backward in enumerate(backwards):
         own = [op("Gather", name, whole(index)) if name and slot else "" for slot, name in enumerate(inputs)]
@@ -60,7 +57,6 @@ def step(graph: GraphProto, node: NodeProto, kind: int, names: Names, change: Ch
         changed = [change(body, name) for name in made]
         body.output.extend(_typed([*changed, op("Identity", changed[0], into=body)], kind))
         *lasts, every = (names.fresh(f"{node.name}.out") for _ in range(states + 1))
-        ways = {"scan_input_directions": [backward], "scan_output_directions": [backward]}
         scan = helper.make_node(
             "Scan",
             [*firsts, inputs[0]],
@@ -68,8 +64,9 @@ def step(graph: GraphProto, node: NodeProto, kind: int, names: Names, change: Ch
             names.fresh(node.name),
             body=body,
             num_scan_inputs=1,
+            scan_input_directions=[backward],
+            scan_output_directions=[backward],
         )
-        scan.attribute.extend(helper.make_attribute(*each) for each in ways.items())
         graph.node.append(scan)
         results.append([every, *lasts])
     for slot, name in enumerate(node.output):

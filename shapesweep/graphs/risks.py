@@ -47,17 +47,15 @@ def find(model: ModelProto) -> Counter[tuple[str, str]]:
 def _of_constants(node: NodeProto, index: Index) -> str:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         zero = index.value(node.input[2]) if node.input[2:] and node.input[2] else None
-        asymmetric = zero is not None and (zero.dtype.name == "uint8" or zero.any())
-        if asymmetric:
+        if zero is not None and (zero.dtype.name == "uint8" or zero.any()):
             return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8"
-        return ""
     if overhangs(node):
         return "TensorRT-RTX 1.6 miscounts a window that ceil_mode adds, so try --rewrite ceil-pool"
     return ""
 
 
 def unfit_for_half(model: ModelProto) -> Counter[tuple[str, str]]:
-    """Of a model in plain form, with its weights."""
+    """Like `find`, for the nodes that must stay in fp32. The model must be tidied, and its weights loaded."""
     unfit = magnitudes.with_unfit_constants(model.graph)
     words = "it reads a constant that fp16 cannot hold, so it must stay in fp32"
     return Counter((node.op_type, words) for node in all_nodes(model.graph) if node.name in unfit)

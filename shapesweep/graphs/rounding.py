@@ -13,9 +13,9 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapesweep.graphs import recurrence
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.sizes import MOVERS, size_arithmetic
-from shapesweep.graphs.rewrites.names import Names
 from shapesweep.graphs.walking import Index, all_graphs, all_nodes, attribute, node_label, opset, sort_nodes
 
 # What is rounded, each with a `k` of its own: the weights, the other operands and the results of matrix
@@ -121,9 +121,7 @@ class _Rounder:
         return self._round(body, state, "results", self._names.fresh(state))
 
     def _op(self, graph: GraphProto, kind: str, *inputs: str, **attributes: object) -> str:
-        name = self._names.fresh(f"{_PREFIX}{len(graph.node)}")
-        graph.node.append(helper.make_node(kind, inputs, [name], name, **attributes))  # type: ignore[arg-type]
-        return name
+        return self._names.add_node(graph, f"{_PREFIX}{len(graph.node)}", kind, *inputs, **attributes)
 
     def _gain(self, graph: GraphProto, node: NodeProto) -> str:
         """How many more roundings' worth of error a product has, for the number of terms in its sums."""
@@ -136,7 +134,7 @@ class _Rounder:
             return op("Gather", op("Shape", node.input[slot]), index)
 
         if node.op_type.startswith("Conv"):
-            terms = op("Div", op("Size", node.input[1]), size(1, node.op_type != "Conv"))
+            terms = op("Div", op("Size", node.input[1]), size(1, 0 if node.op_type == "Conv" else 1))
         else:
             terms = size(0, 0 if attribute(node, "transA") else -1)
         added = op("Mul", op("Cast", terms, to=TensorProto.FLOAT), _PREFIX + "growth")

@@ -111,7 +111,7 @@ class Index:
                 self.producer.update((name, node) for name in node.output if name)
                 for slot, name in enumerate(node.input):
                     self.consumers[name].append((node, slot))
-                if node.op_type == "Constant" and (tensor := constant_tensor(node)) is not None:
+                if (tensor := constant_tensor(node)) is not None:
                     self.constants[node.output[0]] = tensor
 
     def constant(self, name: str) -> TensorProto | None:
@@ -138,6 +138,9 @@ def to_array(tensor: TensorProto) -> np.ndarray | None:
 
 
 def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """What a Constant node holds. None for any other node, and for a sparse or string constant."""
+    if node.op_type != "Constant":
+        return None
     for each in node.attribute:
         if each.name == "value":
             return each.t

@@ -66,6 +66,7 @@ class Recipe:
     settings: tuple[str, ...] = ()
 
     def has(self, case: str) -> bool:
+        """Whether it can make the case's data, itself or through one of `others`."""
         return cases.source(case)[1] in ("", *self.others)
 
     @property
@@ -78,17 +79,12 @@ class Recipe:
     @property
     def fixed_flags(self) -> str:
         """The flags that have one value in every probe."""
-        return cases.of_values(
-            {
-                name: own
-                for name, own in self.values.items()
-                if self.roles[name].kind == "flag"
-                and not any(cases.values(each, name) for each in self.settings)
-            }
-        )
+        flags = [name for name in self.values if self.roles[name].kind == "flag"]
+        varied = {name for name in flags if any(cases.values(each, name) for each in self.settings)}
+        return cases.of_values({name: self.values[name] for name in flags if name not in varied})
 
     def cases_of(self, place: int) -> list[str]:
-        """Those of the --profile at this place."""
+        """The settings of the flags for the --profile at this position among those given."""
         own = self.settings[place] if place < len(self.settings) else ""
         open_flags = (n for n, role in self.roles.items() if role.kind == "flag" and n not in self.values)
         flags = {name: self.roles[name].values for name in open_flags if not cases.values(own, name)}
@@ -113,17 +109,20 @@ class Recipe:
         found = []
         if (pattern := cases.pattern(case)) is not None:
             rows = sizes[self.signature.axes[self.signature.batch or 0]]
-            found += [cases.arranged(case, pattern + 1)] if cases.POOLED_ROWS ** (pattern + 1) < rows else []
-        for tensor in (
-            each for each in self.signature.inputs if each.name not in {*self.values, *self.ranges}
-        ):
+            if cases.POOLED_ROWS ** (pattern + 1) < rows:
+                found.append(cases.arranged(case, pattern + 1))
+        for tensor in self.signature.inputs:
+            if tensor.name in self.values or tensor.name in self.ranges:
+                continue
             role, shape = self.roles[tensor.name], tensor.shape(sizes)
             if role.kind == "length" and role.axes:
                 found.append(cases.with_padding(case, cases.PADDED))
-                found += [cases.with_padding(case, cases.UNPADDED)] if math.prod(shape) > 1 else []
+                if math.prod(shape) > 1:
+                    found.append(cases.with_padding(case, cases.UNPADDED))
             elif role.kind in ("mask", "padding") and math.prod(shape) > 1 and not pattern:
                 hidden = self._kept(shape, case).min() < shape[-1] or (pattern == 0 and shape[-1] > 1)
-                found += [cases.with_padding(case, cases.UNPADDED)] if hidden else []
+                if hidden:
+                    found.append(cases.with_padding(case, cases.UNPADDED))
         return list(dict.fromkeys(found))
 
     def within(self, chosen: Mapping[str, Sequence[float]] | None) -> Recipe:
@@ -137,7 +136,7 @@ class Recipe:
             return None
         batch = self.signature.axes[self.signature.batch]
         index, pattern = np.arange(sizes[batch]), cases.pattern(case) or 0
-        digit = index // cases.POOLED_ROWS**pattern * bool(pattern)
+        digit = index // cases.POOLED_ROWS**pattern if pattern else 0
         rows = (index + digit + pattern + sizes[batch]) % cases.POOLED_ROWS
         batched = tuple(each.name for each in self.signature.inputs if each.dims[:1] == (batch,))
         point = self.signature.point({**sizes, batch: cases.POOLED_ROWS})
@@ -182,11 +181,9 @@ class Recipe:
             return adapted
         if role.kind in ("normal", "image"):
             array = _spread(_floats(role, shape, rng, quick), span, tensor.dtype)
-            return (
-                array
-                if span
-                else _marked(array if role.least is None else np.abs(array) + role.least, role, rng)
-            )
+            if span:
+                return array
+            return _marked(array if role.least is None else np.abs(array) + role.least, role, rng)
         if span and math.ceil(span[0]) > span[1]:
             return rng.uniform(*span, shape)
         if span:
@@ -215,7 +212,8 @@ class Recipe:
         if role.columns:
             return _cells(role, shape, rng)
         least = math.ceil(role.least or 0)
-        return rng.integers(least, max(limit or (least + _COUNTS if least else 2), least + 1), shape)
+        usual = least + _COUNTS if least else 2
+        return rng.integers(least, max(limit or usual, least + 1), shape)
 
     def _kept(self, mask: Shape, case: str) -> np.ndarray:
         return self._lengths(mask[0] if len(mask) > 1 else 1, mask[-1], case)
@@ -303,9 +301,8 @@ def _adapted(files: list[Path], shape: Shape, role: Role, rng: np.random.Generat
         if role.kind == "image":
             row = resized(np.asarray(row, np.float32), shape[1:])
         else:
-            row = row[
-                np.ix_(*(np.arange(want) % had for want, had in zip(shape[1:], row.shape, strict=True)))
-            ]
+            wrapped = (np.arange(want) % had for want, had in zip(shape[1:], row.shape, strict=True))
+            row = row[np.ix_(*wrapped)]
         # When the samples run out they are shifted, so that no two rows are alike.
         along = int(role.axes[-1]) - 1 if role.kind == "image" else 0
         rows.append(np.roll(row, index // len(pool) * max(row.shape[along] // (shape[0] + 1), 1), along))

@@ -75,7 +75,9 @@ def _scaled(image: Image, sixteen_bits: bool) -> Image:
 
     values = np.asarray(image, np.float64)
     low, high = values.min(), values.max()
-    whites = (1, 255) if image.mode == "F" else (65535,) if sixteen_bits else (255, 65535)
+    whites = [65535] if sixteen_bits else [255, 65535]
+    if image.mode == "F":
+        whites = [1, 255]
     for white in whites:
         if low >= 0 and white * _DIMMEST <= high <= white:
             return Image.fromarray((values * 255 / white).astype(np.float32))

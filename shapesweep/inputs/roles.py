@@ -87,26 +87,18 @@ def _bounded(role: Role, tensor: Tensor, index: Index) -> Role:
     marks = [*equal, *(_spare(equal) if role.kind == "other" or is_float else ())]
     for value in (value for node, value in compared if node.op_type != "Equal"):
         if not is_float:
-            marks += [math.floor(value) - 1, math.floor(value), math.floor(value) + 1][
-                value <= 0 < len(tensor.dims) :
-            ]
+            if value > 0 or not tensor.dims:
+                marks.append(math.floor(value) - 1)
+            marks += [math.floor(value), math.floor(value) + 1]
         elif abs(value) > _COMMON:
             marks += [value * 0.9, value * 1.1]
     top = role.limit if isinstance(role.limit, int) else math.inf
-    bottom = (
-        least
-        if least is not None
-        else 0
-        if role.kind == "index" or tensor.dtype.startswith("u")
-        else -math.inf
-    )
+    lowest = 0 if role.kind == "index" or tensor.dtype.startswith("u") else -math.inf
+    bottom = lowest if least is None else least
     marks = [each for each in marks if bottom <= each < top and (is_float or each == int(each))]
-    others = (
-        n
-        for n, _, _ in uses.of(tensor.name, index, set())
-        if n.op_type not in (*uses.COMPARISONS, *uses.CARRIERS, "Shape")
-    )
-    categorical = (role.kind == "other" and least is None) or (bool(equal) and not any(others))
+    readers = {node.op_type for node, _, _ in uses.of(tensor.name, index)}
+    only_compared = readers <= {*uses.COMPARISONS, *uses.CARRIERS, "Shape"}
+    categorical = (role.kind == "other" and least is None) or (bool(equal) and only_compared)
     known = role.kind == "other" and (marks or least is not None)
     marked = tuple(dict.fromkeys(marks if is_float else map(int, marks)))
     return replace(
@@ -124,20 +116,16 @@ def _role(tensor: Tensor, signature: Signature, index: Index, sampled: bool) -> 
     is_float = "float" in tensor.dtype
     if tensor.values:
         return Role("shape")
+    limit = _limit(tensor, signature, index)
     if all(dim == 1 for dim in tensor.dims) and not is_float:
         branches = any(node.op_type == "If" for node, _, _ in uses.of(tensor.name, index, _LOGIC))
-        if tensor.dtype == "bool" or (branches and _limit(tensor, signature, index) is None):
+        if tensor.dtype == "bool" or (branches and limit is None):
             return Role("flag", values=_flag_values(tensor, index))
-    limit = _limit(tensor, signature, index)
     last = tensor.dims[-1] if rank > 1 and not is_float else ""
     if isinstance(last, int) and (columns := uses.columns(tensor.name, rank, last, index)):
         return Role("index", columns=columns)
-    if (
-        rank
-        and limit is None
-        and not (is_float and rank > 3)
-        and (hidden := uses.hidden_by(tensor.name, index)) is not None
-    ):
+    may_mask = rank and limit is None and not (is_float and rank > 3)
+    if may_mask and (hidden := uses.hidden_by(tensor.name, index)) is not None:
         return Role("padding" if hidden else "mask")
     if "mask" in name and rank and (not is_float or rank <= 2 or "pixel" in name):
         return Role("padding" if "pad" in name and tensor.dtype == "bool" else "mask")
@@ -145,12 +133,11 @@ def _role(tensor: Tensor, signature: Signature, index: Index, sampled: bool) -> 
         if re.search("past|cache|state", name):
             return Role("normal")
         channels_last = tensor.dims[-1] in (1, 3, 4) and tensor.dims[1] not in (1, 3, 4)
-        return Role("image", axes=tuple(range(2 - channels_last, rank - channels_last)), sampled=sampled)
+        axes = range(1, rank - 1) if channels_last else range(2, rank)
+        return Role("image", axes=tuple(axes), sampled=sampled)
     if is_float and limit is None:
         return Role("normal")
-    recurrent = any(
-        n.op_type in ("LSTM", "GRU", "RNN") and s == 4 for n, s, _ in uses.of(tensor.name, index, set())
-    )
+    recurrent = any(n.op_type in ("LSTM", "GRU", "RNN") and s == 4 for n, s, _ in uses.of(tensor.name, index))
     if recurrent or (re.search(r"len(gth)?s?($|[^a-z])", name) and tensor.dims[1:] in ((), (1,))):
         return Role("length", limit, _described(tensor, signature)[:1])
     if "size" in name and tensor.dims[-1:] == (2,) and limit is None:
@@ -163,11 +150,14 @@ def _role(tensor: Tensor, signature: Signature, index: Index, sampled: bool) -> 
 
 def _flag_values(tensor: Tensor, index: Index) -> tuple[int, ...]:
     """The constants that it is compared with, a value that is none of them, and both sides of each threshold."""
+    if tensor.dtype == "bool":
+        return 1, 0
     equal: list[int] = []
     sides: list[int] = []
-    for node, slot, offset in uses.of(tensor.name, index, set()) if tensor.dtype != "bool" else ():
-        other = index.value(node.input[1 - slot]) if node.op_type in uses.COMPARISONS else None
-        for value in () if other is None else other.ravel()[np.isfinite(other.ravel())].tolist():
+    for node, slot, offset in uses.of(tensor.name, index):
+        if node.op_type not in uses.COMPARISONS or (other := index.value(node.input[1 - slot])) is None:
+            continue
+        for value in other[np.isfinite(other)].tolist():
             if node.op_type == "Equal":
                 equal.append(int(value) - offset)
             else:
@@ -195,10 +185,10 @@ def _limit(tensor: Tensor, signature: Signature, index: Index) -> int | str | No
     """The size of the smallest table that this input indexes."""
     sizes: list[int] = []
     axis = None
-    for node, slot, offset in uses.of(tensor.name, index, set()):
+    for node, slot, offset in uses.of(tensor.name, index):
         if node.op_type == "OneHot" and slot == 0 and (depth := index.value(node.input[1])) is not None:
             sizes.append(int(depth.max()))
-        if node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized") and slot == 1:
+        if node.op_type in uses.GATHERS and slot == 1:
             table = index.constant(node.input[0])
             fed = next((each.dims for each in signature.inputs if each.name == node.input[0]), ())
             dims = tuple(table.dims) if table is not None else fed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ CARRIERS = {
     *("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Slice", "Expand"),
     *("Tile", "Gather", "GatherElements", "Split", "Pad", "Clip", "Abs"),
 }
+_KEEPERS = CARRIERS - {"Clip", "Abs"}  # These change no value.
 _SCREENS = {"Clip", "Slice", "Split", "Gather", "GatherElements"}
+GATHERS = ("Gather", "GatherElements", "GatherBlockQuantized")
 COMPARISONS = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual"}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": np.add,
@@ -37,18 +39,20 @@ _DOMAINS = {"Div": 1, "Mod": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
 _MARGIN = 0.1
 
 
-def of(name: str, index: Index, through: set[str]) -> Iterator[tuple[NodeProto, int, int]]:
-    """Every node and slot that an input's values reach, with the constant added on the way."""
+def of(name: str, index: Index, through: Container[str] = ()) -> Iterator[tuple[NodeProto, int, int]]:
+    """Every node and slot that an input's values reach, with the constant added on the way.
+
+    They pass through operators that only move them or add a constant, and through those in `through`.
+    """
     stack, seen = [(name, 0)], {name}
     while stack:
         tensor, offset = stack.pop()
         for node, slot in index.consumers.get(tensor, ()):
             yield node, slot, offset
             shift = 0
-            if node.op_type in ("Add", "Sub") and (other := index.value(node.input[1 - slot])) is not None:
-                shift = (
-                    int(other.max()) * (1 if node.op_type == "Add" else -1) if other.dtype.kind == "i" else 0
-                )
+            other = index.value(node.input[1 - slot]) if node.op_type in ("Add", "Sub") else None
+            if other is not None and other.dtype.kind == "i":
+                shift = int(other.max()) if node.op_type == "Add" else -int(other.max())
             carried = node.op_type in CARRIERS and slot == 0
             chosen = node.op_type == "Concat" or (node.op_type == "Where" and slot > 0)
             if carried or chosen or shift or node.op_type in through:
@@ -60,7 +64,7 @@ def is_screened(name: str, index: Index) -> bool:
     """Whether the graph may clamp, replace or leave out some of its values on their way."""
     return any(
         (node.op_type in _SCREENS and slot == 0) or (node.op_type == "Where" and slot > 0)
-        for node, slot, _ in of(name, index, set())
+        for node, slot, _ in of(name, index)
     )
 
 
@@ -75,7 +79,7 @@ def _scalar(name: str, index: Index) -> float | None:
     return float(value.item()) if value is not None and value.size == 1 else None
 
 
-def _images(name: str, values: np.ndarray, index: Index) -> Iterator[tuple[NodeProto, int, np.ndarray]]:
+def _propagated(name: str, values: np.ndarray, index: Index) -> Iterator[tuple[NodeProto, int, np.ndarray]]:
     """Every node and slot that these values reach by arithmetic with constants, and what they have become there."""
     stack, seen = [(name, values)], {name}
     while stack:
@@ -89,11 +93,7 @@ def _images(name: str, values: np.ndarray, index: Index) -> Iterator[tuple[NodeP
                     result = np.asarray(_ELEMENTWISE[node.op_type](*others), float)
             elif node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL:
                 result = (own != 0).astype(float)
-            elif (node.op_type in CARRIERS - {"Clip", "Abs"} and slot == 0) or node.op_type in (
-                "And",
-                "Or",
-                "Resize",
-            ):
+            elif (node.op_type in _KEEPERS and slot == 0) or node.op_type in ("And", "Or", "Resize"):
                 result = own
             if result is not None and node.output[0] not in seen:
                 stack += [(output, result) for output in node.output]
@@ -102,7 +102,7 @@ def _images(name: str, values: np.ndarray, index: Index) -> Iterator[tuple[NodeP
 
 def hidden_by(name: str, index: Index) -> int | None:
     """Whether a 0 or a 1 in it hides a score, if either does."""
-    for node, slot, pair in _images(name, np.array([0.0, 1.0]), index):
+    for node, slot, pair in _propagated(name, np.array([0.0, 1.0]), index):
         if node.op_type == "Where" and slot == 0 and bool(pair[0]) != bool(pair[1]):
             for branch in (1, 2):
                 if (_scalar(node.input[branch], index) or 0) <= _MASKED:
@@ -115,7 +115,7 @@ def hidden_by(name: str, index: Index) -> int | None:
 def least(name: str, index: Index) -> float | None:
     """What it must be above, if it becomes a divisor or the argument of a logarithm or a root."""
     bounds = []
-    for node, slot, (at_0, at_1, at_2) in _images(name, np.arange(3.0), index):
+    for node, slot, (at_0, at_1, at_2) in _propagated(name, np.arange(3.0), index):
         exponent = _scalar(node.input[1], index) if node.op_type == "Pow" and slot == 0 else None
         rooted = exponent is not None and (exponent < 0 or not exponent.is_integer())
         if (
@@ -129,47 +129,39 @@ def least(name: str, index: Index) -> float | None:
 
 def comparisons(name: str, index: Index) -> Iterator[tuple[NodeProto, float]]:
     """Each comparison of it with a constant, and the value of the input at which that turns."""
-    for node, slot, (at_0, at_1, at_2) in _images(name, np.arange(3.0), index):
+    for node, slot, (at_0, at_1, at_2) in _propagated(name, np.arange(3.0), index):
         if node.op_type in COMPARISONS and at_0 != at_1 and math.isclose(at_2 - at_1, at_1 - at_0):
             scalar, table = _scalar(node.input[1 - slot], index), index.value(node.input[1 - slot])
-            for other in [scalar] if scalar is not None else [] if table is None else table.ravel().tolist():
-                if math.isfinite(other):
-                    yield node, float((other - at_0) / (at_1 - at_0))
+            constants = [] if table is None else table.ravel().tolist()
+            for other in filter(math.isfinite, constants if scalar is None else [scalar]):
+                yield node, float((other - at_0) / (at_1 - at_0))
 
 
 def table_sizes(name: str, index: Index) -> Iterator[tuple[NodeProto, tuple[int, ...], int]]:
     """Each look-up that it indexes, the table's fixed shape if it has one, and the constant added on the way."""
-    for node, slot, offset in of(name, index, set()):
-        if (
-            node.op_type in ("Gather", "GatherElements", "GatherBlockQuantized", "GatherND", "ScatterND")
-            and slot == 1
-        ):
-            table, maker = index.constant(node.input[0]), index.producer.get(node.input[0])
-            made = index.value(maker.input[0]) if maker and maker.op_type == "ConstantOfShape" else None
-            yield (
-                node,
-                tuple(table.dims) if table is not None else () if made is None else tuple(made.tolist()),
-                offset,
-            )
+    for node, slot, offset in of(name, index):
+        if node.op_type in (*GATHERS, "GatherND", "ScatterND") and slot == 1:
+            yield node, _fixed_shape(node.input[0], index), offset
+
+
+def _fixed_shape(name: str, index: Index) -> tuple[int, ...]:
+    if (table := index.constant(name)) is not None:
+        return tuple(table.dims)
+    maker = index.producer.get(name)
+    shape = index.value(maker.input[0]) if maker and maker.op_type == "ConstantOfShape" else None
+    return () if shape is None else tuple(shape.tolist())
 
 
 def _span(name: str, index: Index, depth: int = 0) -> int | None:
     """How many values it may take as an index, alone or as a digit of one such as `row * 128 + column`."""
     spans = [dims[attribute(n, "axis", 0)] - offset for n, dims, offset in table_sizes(name, index) if dims]
-    for node, slot, _ in of(name, index, set()) if depth < 4 else ():
+    for node, slot, _ in of(name, index) if depth < 4 else ():
         other = index.producer.get(node.input[1 - slot]) if node.op_type == "Add" else None
-        if node.op_type == "Mul" and (factor := _scalar(node.input[1 - slot], index)):
-            spans += (
-                [(_span(node.output[0], index, depth + 1) or 0) // int(factor or 1)] if factor >= 1 else []
-            )
-        elif (
-            other
-            and other.op_type == "Mul"
-            and (base := max(_scalar(each, index) or 0 for each in other.input)) > 1
-        ):
-            spans.append(int(base))
+        if node.op_type == "Mul" and (factor := _scalar(node.input[1 - slot], index) or 0) >= 1:
+            spans.append((_span(node.output[0], index, depth + 1) or 0) // int(factor))
         elif other:
-            spans.append(_span(node.output[0], index, depth + 1) or 0)
+            base = max(_scalar(each, index) or 0 for each in other.input) if other.op_type == "Mul" else 0
+            spans.append(int(base) if base > 1 else _span(node.output[0], index, depth + 1) or 0)
     return min(filter(None, spans), default=None)
 
 

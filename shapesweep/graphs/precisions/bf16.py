@@ -9,9 +9,9 @@ import ml_dtypes
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapesweep.graphs import files
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.errors import ConversionError
-from shapesweep.graphs.rewrites.names import Names
 from shapesweep.graphs.walking import STANDARD, Index, all_graphs, all_nodes, attribute, sort_nodes
 
 # The first opset at which each operator takes bf16. ConvTranspose does at 22 too, but then fails to
@@ -85,10 +85,7 @@ def _cast(source: str, result: str, dtype: int, names: Names) -> NodeProto:
 
 
 def _rounded(tensor: TensorProto, name: str, folder: Path) -> TensorProto:
-    loaded = TensorProto()
-    loaded.CopyFrom(tensor)
-    files.load_tensor(loaded, folder)
-    data = numpy_helper.to_array(loaded).astype(ml_dtypes.bfloat16).tobytes()
+    data = numpy_helper.to_array(files.loaded_copy(tensor, folder)).astype(ml_dtypes.bfloat16).tobytes()
     return TensorProto(name=name, data_type=TensorProto.BFLOAT16, dims=tensor.dims, raw_data=data)
 
 

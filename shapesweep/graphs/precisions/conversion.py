@@ -87,7 +87,7 @@ def _write(
     else:
         from shapesweep.graphs.precisions.quantised import quantise
 
-        operators = (["Conv", "ConvTranspose"] if convolutions else []) + ["Gemm", "MatMul"]
+        operators = ["Conv", "ConvTranspose", "Gemm", "MatMul"] if convolutions else ["Gemm", "MatMul"]
         model = quantise(model, source.parent, kept, operators, precision, calibration(), draft.parent)
 
     _restore(model, interface)

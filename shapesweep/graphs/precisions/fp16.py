@@ -11,11 +11,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from onnxruntime.transformers import float16
 
 from shapesweep.graphs import files
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.precisions import tidying
 from shapesweep.graphs.precisions.errors import ConversionError
 from shapesweep.graphs.precisions.magnitudes import flush_vanishing, with_unfit_constants
 from shapesweep.graphs.precisions.sizes import size_arithmetic
-from shapesweep.graphs.rewrites.names import Names
 from shapesweep.graphs.walking import STANDARD, Index, all_graphs, all_nodes, attribute, opset, subgraphs
 
 

@@ -60,7 +60,9 @@ def _is_switch(name: str, index: Index) -> bool:
         return name in index.constants or "mask" in name.lower()
     if node.op_type in ("Cast", "Constant", "ConstantOfShape"):
         return True
-    values = node.input[:1] if node.op_type in MOVERS else node.input[node.op_type == "Where" :]
+    values = node.input[:1] if node.op_type in MOVERS else node.input[:]
+    if node.op_type == "Where":
+        values = values[1:]
     return node.op_type in _SPREADERS and all(_is_switch(each, index) for each in values if each)
 
 
@@ -127,7 +129,7 @@ def flush_vanishing(graph: GraphProto, blocked: Collection[str]) -> None:
 
 
 def soften_masks(graph: GraphProto) -> None:
-    """They still mask, and no longer pass for values that overflow."""
+    """Shrinks the constants that mask a softmax, so that they still mask but do not look like an overflow."""
     index = Index(graph)
     for name, tensor in _constants(graph):
         values = numpy_helper.to_array(tensor)

@@ -117,7 +117,9 @@ def _channel_axis(node: NodeProto, rank: int) -> int | None:
         return 0
     if node.op_type == "ConvTranspose":
         return 1 if attribute(node, "group", 1) == 1 else None
-    return (0 if attribute(node, "transB") else 1) if rank == 2 else None
+    if rank != 2:
+        return None
+    return 0 if attribute(node, "transB") else 1
 
 
 def _finish_scales(graph: GraphProto, quantisers: list[NodeProto], precision: str) -> None:

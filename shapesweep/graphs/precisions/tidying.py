@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from shapesweep.errors import unknown
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.precisions.errors import ConversionError
-from shapesweep.graphs.rewrites.names import Names
 from shapesweep.graphs.walking import (
     all_graphs,
     all_nodes,
-    attribute,
+    constant_tensor,
     inlined,
     name_nodes,
     node_label,
@@ -37,8 +36,8 @@ def tidy(model: ModelProto, labels: Collection[str]) -> tuple[ModelProto, set[st
     graph = model.graph
     sort_nodes(graph)
     known = [node_label(node) for node in all_nodes(graph)]
-    for label in sorted(set(labels).difference(known)):
-        raise ConversionError(str(unknown("node", label, known)))
+    if missing := set(labels).difference(known):
+        raise ConversionError(str(unknown("node", min(missing), known)))
     chosen = [node for node in all_nodes(graph) if node_label(node) in labels]
     chosen += [inner for node in chosen for body in subgraphs(node) for inner in all_nodes(body)]
     name_nodes(graph)
@@ -98,6 +97,7 @@ def prune(graph: GraphProto) -> None:
                 prune(inner)
             needed.update(reads(node))
     retain(graph.node, alive[::-1])
+    needed.update(value.name for value in graph.input)  # One that is listed as an input would have to be fed.
     retain(graph.initializer, [tensor.name in needed for tensor in graph.initializer])
 
 
@@ -157,15 +157,8 @@ def _lift_constants(root: GraphProto) -> None:
                 continue
             if node.op_type == "Identity" and node.input[0] in origin:
                 origin[node.output[0]] = origin[node.input[0]]
-            elif node.op_type == "Constant" and (tensor := _float_constant(node)) is not None:
+            elif (tensor := constant_tensor(node)) is not None and tensor.data_type == TensorProto.FLOAT:
                 graph.initializer.append(tensor)
                 graph.initializer[-1].name = origin[node.output[0]] = node.output[0]
         retain(graph.node, [not any(name in origin for name in node.output) for node in graph.node])
     redirect(root, origin)
-
-
-def _float_constant(node: NodeProto) -> TensorProto | None:
-    value = attribute(node, node.attribute[0].name)
-    if node.attribute[0].name in ("value_float", "value_floats"):
-        return numpy_helper.from_array(np.array(value, np.float32))
-    return value if isinstance(value, TensorProto) and value.data_type == TensorProto.FLOAT else None

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import onnx
 from onnx import ModelProto, TensorProto, helper
 
+from shapesweep.graphs.precisions.tidying import retain
+
 BARRIER = "shapesweep barrier"  # The doc string of such an output.
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _MOVES = (
@@ -45,11 +47,10 @@ def candidates(model: ModelProto, ranks: Mapping[str, int]) -> dict[str, tuple[i
 
 
 def mark(model: ModelProto, tensors: Mapping[str, tuple[int, int]]) -> None:
+    """Makes outputs of these tensors, which are given with their types and ranks."""
     graph = model.graph
     graph.output.extend(
         helper.make_tensor_value_info(name, kind, [None] * rank, BARRIER)
         for name, (kind, rank) in tensors.items()
     )
-    others = [each for each in graph.value_info if each.name not in tensors]
-    del graph.value_info[:]
-    graph.value_info.extend(others)
+    retain(graph.value_info, [each.name not in tensors for each in graph.value_info])

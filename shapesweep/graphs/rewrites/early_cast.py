@@ -9,6 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from shapesweep.graphs import walking
+from shapesweep.graphs.precisions.tidying import prune
 from shapesweep.graphs.rewrites.editing import Draft, replace_nodes
 
 _MOVES = (
@@ -58,18 +59,5 @@ def cast_uint8_early(model: ModelProto, nodes: Collection[str] | None = None) ->
         return f"Moved the work on uint8 that comes before Cast '{walking.node_label(cast)}' to int32."
 
     if changes := replace_nodes(model, "Cast", nodes, lower):
-        _drop_unused(model)
+        prune(model.graph)
     return changes
-
-
-def _drop_unused(model: ModelProto) -> None:
-    graph = model.graph
-    needed = {each.name for each in graph.output}
-    for position in reversed(range(len(graph.node))):
-        if needed.intersection(graph.node[position].output):
-            needed.update(walking.reads(graph.node[position]))
-        else:
-            del graph.node[position]
-    needed.update(each.name for each in graph.input)
-    for position in reversed([n for n, each in enumerate(graph.initializer) if each.name not in needed]):
-        del graph.initializer[position]

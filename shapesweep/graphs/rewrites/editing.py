@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper
 
-from shapesweep.graphs.rewrites.names import Names
+from shapesweep.graphs.names import Names
 from shapesweep.graphs.walking import STANDARD, all_nodes, node_label, opset, subgraphs
 
 # From here on, Slice and Pad take their bounds as inputs.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from onnx import ModelProto, NodeProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from shapesweep.graphs import walking
 from shapesweep.graphs.rewrites.editing import Draft, replace_nodes
@@ -17,16 +17,7 @@ def name_squeezed_axes(
 ) -> list[str]:
     """Only where no other size can be 1, given the `least` size of each axis; or where only Reshapes see the rank."""
     graph, index = model.graph, walking.Index(model.graph)
-    inputs = {}
-    for value in graph.input:
-        own = [(dim, f"{value.name}[{n}]") for n, dim in enumerate(value.type.tensor_type.shape.dim)]
-        lows = least or {}
-        inputs[value.name] = Tensor(
-            tuple(
-                d.dim_value if d.dim_value > 0 else sizes.axis(at, lows.get(at, lows.get(d.dim_param, 1)))
-                for d, at in own
-            )
-        )
+    inputs = {value.name: _symbolic(value, least or {}) for value in graph.input}
     known, changes = inference.infer(model, inputs).tensors, list[str]()
 
     def hides_rank(name: str) -> bool:
@@ -34,25 +25,16 @@ def name_squeezed_axes(
             known.get(node.input[1], Tensor()).values if node.op_type == "Reshape" and not slot else None
             for node, slot in index.consumers.get(name, ())
         ]
-        leaves = any(each.name == name for each in graph.output)
-        return (
-            bool(shapes)
-            and not leaves
-            and all(each is not None and 0 not in each.tolist() for each in shapes)
-        )
+        if not shapes or any(each.name == name for each in graph.output):
+            return False
+        return all(each is not None and 0 not in each.tolist() for each in shapes)
 
     def lower(node: NodeProto, draft: Draft) -> str | None:
         dims = known.get(node.input[0], Tensor()).dims
-        if (
-            any(node.input[1:])
-            or walking.attribute(node, "axes")
-            or dims is None
-            or all(isinstance(d, int) for d in dims)
-        ):
+        if any(node.input[1:]) or walking.attribute(node, "axes") or dims is None:
             return None
-        if any(not isinstance(dim, int) and sizes.low(dim) <= 1 for dim in dims) and not hides_rank(
-            node.output[0]
-        ):
+        lows = [sizes.low(dim) for dim in dims if not isinstance(dim, int)]
+        if not lows or (min(lows) <= 1 and not hides_rank(node.output[0])):
             return None
         if not (axes := [n for n, dim in enumerate(dims) if dim == 1]):
             draft.add("Identity", node.input[0])
@@ -66,3 +48,13 @@ def name_squeezed_axes(
         changes += more
         known = inference.infer(model, inputs).tensors
     return changes
+
+
+def _symbolic(value: ValueInfoProto, least: Mapping[str, int]) -> Tensor:
+    """An input, with an axis of its own for each dynamic dimension."""
+    dims = []
+    for position, dim in enumerate(value.type.tensor_type.shape.dim):
+        name = f"{value.name}[{position}]"
+        low = least.get(name, least.get(dim.dim_param, 1))
+        dims.append(dim.dim_value if dim.dim_value > 0 else sizes.axis(name, low))
+    return Tensor(tuple(dims))

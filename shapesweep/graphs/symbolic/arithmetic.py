@@ -6,7 +6,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,7 @@ def _top(node: Node) -> Dim | None:
 @rule(f"{' '.join({*_ON_INTEGERS, *_ON_FLOATS})} Sum Mean PRelu BitShift BitwiseAnd BitwiseOr BitwiseXor")
 def _elementwise(node: Node) -> Tensor:
     shape = node.broadcast([each.shape for each in node.given])
-    values = _mapped(lambda *operands: _apply(node.op, *operands), node.given)
+    values = _mapped(partial(_apply, node.op), node.given)
     return Tensor(shape, values, _top(node) if values is None else None)
 
 
@@ -127,10 +127,9 @@ def _cast(node: Node) -> Tensor:
         ratio = Ratio.of(value)
         if node.attribute("to") == TensorProto.BOOL:
             return 1 - sizes.equal(ratio.above, 0)
-        integer = helper.tensor_dtype_to_np_dtype(node.attribute("to")).kind in "iu"
-        return (
-            truncated(ratio.above, ratio.below) if integer else value if isinstance(value, float) else ratio
-        )
+        if helper.tensor_dtype_to_np_dtype(node.attribute("to")).kind in "iu":
+            return truncated(ratio.above, ratio.below)
+        return value if isinstance(value, float) else ratio
 
     return Tensor(node[0].dims, _mapped(cast, [node[0]]), node[0].top)
 
@@ -140,7 +139,7 @@ def _clip(node: Node) -> Tensor:
     values = node[0].values if node.opset >= 11 else None
     for op, slot in (("Max", 1), ("Min", 2)):
         if node.has(slot):
-            values = _mapped(lambda a, b, op=op: _apply(op, a, b), [Tensor((), values), node[slot]])
+            values = _mapped(partial(_apply, op), [Tensor((), values), node[slot]])
     return Tensor(node[0].dims, values)
 
 
@@ -178,12 +177,7 @@ def _by_row(node: Node) -> list[Tensor]:
     return [Tensor(node[0].shape)]
 
 
-_FOLDS: dict[str, Callable[[Any, Any], Any]] = {
-    "ReduceProd": lambda a, b: _apply("Mul", a, b),
-    "ReduceSum": lambda a, b: _apply("Add", a, b),
-    "ReduceMin": lambda a, b: _apply("Min", a, b),
-    "ReduceMax": lambda a, b: _apply("Max", a, b),
-}
+_FOLDS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMin": "Min", "ReduceMax": "Max"}
 
 
 @rule(
@@ -191,14 +185,13 @@ _FOLDS: dict[str, Callable[[Any, Any], Any]] = {
 )
 def _reduce(node: Node) -> Tensor:
     shape, values = node[0].shape, node[0].values
-    axes = (
-        [node.axis()]
-        if node.op.startswith("Arg")
-        else [each % len(shape) for each in node.constants(1, "axes")]
-    )
-    axes = axes or ([] if node.attribute("noop_with_empty_axes") else list(range(len(shape))))
+    named = [node.axis()] if node.op.startswith("Arg") else node.constants(1, "axes")
+    axes = [each % len(shape) for each in named]
+    if not axes and not node.attribute("noop_with_empty_axes"):
+        axes = list(range(len(shape)))
     kept = node.attribute("keepdims", 1)
     result = tuple(1 if n in axes else size for n, size in enumerate(shape) if kept or n not in axes)
     if values is not None and values.size and node.op in _FOLDS and len(axes) == len(shape):
-        return Tensor.holding(np.full([1] * len(result), reduce(_FOLDS[node.op], values.ravel()), object))
+        folded = reduce(partial(_apply, _FOLDS[node.op]), values.ravel())
+        return Tensor.holding(np.full([1] * len(result), folded, object))
     return Tensor(result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping
 
 from onnx import GraphProto, ModelProto, TensorProto
 
@@ -24,7 +24,7 @@ _PICKING = {
 
 
 def infer(model: ModelProto, inputs: Mapping[str, Tensor]) -> Findings:
-    """The model may be a skeleton."""
+    """The sizes of the model's tensors, and what its nodes demand of them. Large weights need not be loaded."""
     model = walking.inlined(model)
     walking.sort_nodes(model.graph)
     found = Findings(tensors=dict(inputs))
@@ -48,15 +48,14 @@ def _graph(
         inputs = [known.get(name, Tensor()) if name else None for name in proto.input]
         node, results = Node(proto, inputs, opset, found, when), list[Tensor]()
         try:
-            if proto.op_type == "Constant" and (tensor := walking.constant_tensor(proto)) is not None:
+            if (tensor := walking.constant_tensor(proto)) is not None:
                 results = [_constant(tensor)]
             elif proto.op_type == "If":
                 results = _branches(node, known)
             elif proto.op_type in RULES and proto.domain in walking.STANDARD:
                 made = RULES[proto.op_type](node)
-                made = (
-                    _with_top(made, node) if proto.op_type in _PICKING and isinstance(made, Tensor) else made
-                )
+                if proto.op_type in _PICKING and isinstance(made, Tensor):
+                    made = _with_top(made, node)
                 results = [made] * len(proto.output) if isinstance(made, Tensor) else list(made)
             else:
                 raise Unknown
@@ -77,21 +76,19 @@ def _with_top(made: Tensor, node: Node) -> Tensor:
 def _branches(node: Node, known: MutableMapping[str, Tensor]) -> list[Tensor]:
     """Each branch's demands hold where it is taken."""
     (taken,) = node.numbers(0)
-    yes, no = (
+    branches = [
         _graph(
-            node.attribute(name), ChainMap({}, known), node.opset, node.found, sizes.minimum(node.when, truth)
+            node.attribute(name), ChainMap({}, known), node.opset, node.found, sizes.minimum(node.when, on)
         )
-        if truth != 0
-        else []
-        for name, truth in (("then_branch", taken), ("else_branch", 1 - taken))
-    )
-    return [_either(taken, *pair) for pair in zip(yes, no, strict=True)] if yes and no else yes or no
+        for name, on in (("then_branch", taken), ("else_branch", 1 - taken))
+        if on != 0
+    ]
+    if len(branches) == 1:
+        return branches[0]
+    return [_either(taken, yes, no) for yes, no in zip(*branches, strict=True)]
 
 
 def _either(taken: Dim, yes: Tensor, no: Tensor) -> Tensor:
-    def chosen(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
-        return tuple(sizes.choose(taken, a, b) for a, b in zip(first, second, strict=True))
-
     if yes.dims is None or no.dims is None or len(yes.dims) != len(no.dims):
         return Tensor()
-    return Tensor(chosen(yes.dims, no.dims))
+    return Tensor(tuple(sizes.choose(taken, a, b) for a, b in zip(yes.dims, no.dims, strict=True)))

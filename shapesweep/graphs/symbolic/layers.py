@@ -99,7 +99,8 @@ def _resize(node: Node) -> Tensor:
     axes = node.attribute("axes", range(len(shape)))
     if wanted := node.numbers(3):
         for axis, size in zip(axes, wanted, strict=True):
-            node.same(sizes.minimum(shape[axis], 1), sizes.minimum(size, 1)) if sizes.known(size) else None
+            if sizes.known(size):  # Only an empty axis can be resized to an empty one.
+                node.same(sizes.minimum(shape[axis], 1), sizes.minimum(size, 1))
             shape[axis] = size
     else:
         for axis, scale in zip(axes, node.numbers(2 if node.opset > 10 else 1, "scales"), strict=True):
@@ -133,7 +134,8 @@ def _gemm(node: Node) -> Tensor:
     )
     node.same(inner, other)
     for size, added in zip((columns, rows), node[2].shape[::-1] if node.has(2) else (), strict=False):
-        node.same(size, added) if added != 1 else None
+        if added != 1:
+            node.same(size, added)
     return Tensor((rows, columns))
 
 

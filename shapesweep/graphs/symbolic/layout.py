@@ -90,7 +90,10 @@ def _reshape(node: Node) -> Tensor:
         wanted = [node[0].shape[n] if size == 0 else size for n, size in enumerate(wanted)]
     had, rest = list(node[0].dims if node[0].dims is not None else [node.unknown()]), []
     for size in (each for each in wanted if each != -1):
-        had.remove(size) if size in had else rest.append(size)
+        if size in had:
+            had.remove(size)
+        else:
+            rest.append(size)
     volume, taken = sizes.product(had), sizes.product(rest)
     if -1 in wanted:
         node.demand(MULTIPLE, *sizes.cancelled(volume, taken))
@@ -180,11 +183,9 @@ def _place(index: Dim, size: Dim, first: int, last: Dim) -> Dim:
         return last if sizes.low(index) > 0 else first
     from_start, from_end = sizes.minimum(sizes.assuming(index, 0), last), sizes.maximum(size + index, first)
     # Exporters write the last n as -n, and never mean a size to be negative.
-    return (
-        from_end
-        if sizes.high(index) <= 0 and index != 0
-        else sizes.choose(sizes.at_least(index, 0), from_start, from_end)
-    )
+    if sizes.high(index) <= 0 and index != 0:
+        return from_end
+    return sizes.choose(sizes.at_least(index, 0), from_start, from_end)
 
 
 @rule("Slice")
@@ -203,7 +204,7 @@ def _slice(node: Node) -> Tensor:
 
 
 def _look_up(node: Node, size: Dim) -> None:
-    """Indices that are data are ours to keep inside their table."""
+    """Demands a table large enough for constant or counted indices. Synthetic data stays inside it anyway."""
     indices = node[1].values
     if indices is not None and indices.size and all(isinstance(each, int) for each in indices.ravel()):
         node.demand(AT_LEAST, size, max(indices.max() + 1, -indices.min()))
@@ -226,7 +227,10 @@ def _gather(node: Node) -> Tensor:
 @rule("GatherElements")
 def _gather_elements(node: Node) -> Tensor:
     for axis, (size, taken) in enumerate(zip(node[0].shape, node[1].shape, strict=True)):
-        _look_up(node, size) if axis == node.axis() else node.demand(AT_LEAST, size, taken)
+        if axis == node.axis():
+            _look_up(node, size)
+        else:
+            node.demand(AT_LEAST, size, taken)
     return Tensor(node[1].shape)
 
 

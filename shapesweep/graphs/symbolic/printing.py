@@ -26,10 +26,8 @@ class Program:
     def add(self, size: Dim) -> int:
         """Returns the number of the step that has its value."""
         plus, minus = (self._sum(each) for each in sides(size))
-        return self._step("int", 0) if plus is minus is None else self._difference(plus, minus)
-
-    def _difference(self, plus: int | None, minus: int | None) -> int:
-        plus = self._step("int", 0) if plus is None else plus
+        if plus is None:
+            plus = self._step("int", 0)
         return plus if minus is None else self._step("-", plus, minus)
 
     def _sum(self, size: Dim) -> int | None:
@@ -65,7 +63,8 @@ def _ordered(size: Dim) -> list[tuple[sizes.Term, int]]:
 
 
 def _term(term: sizes.Term, factor: int) -> str:
-    return " * ".join([*([str(factor)] if factor != 1 or not term else []), *sorted(map(_atom, term))])
+    number = [str(factor)] if factor != 1 or not term else []
+    return " * ".join([*number, *sorted(map(_atom, term))])
 
 
 def _atom(atom: Atom) -> str:

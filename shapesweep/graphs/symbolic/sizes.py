@@ -8,8 +8,9 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import TypeAlias
 
 LARGEST = 2**31 - 1
@@ -113,7 +114,9 @@ def axis(name: str, least: int = 0) -> Dim:
 
 
 def terms(size: Dim) -> Mapping[Term, int]:
-    return size.terms if isinstance(size, Size) else {(): size} if size else {}
+    if isinstance(size, Size):
+        return size.terms
+    return {(): size} if size else {}
 
 
 def key(size: Dim) -> object:
@@ -188,8 +191,12 @@ def cancelled(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 
 def divide(above: Dim, below: Dim) -> Dim:
     """Rounds down. A divisor that is not a constant counts as at least 1."""
-    if isinstance(below, int) and (isinstance(above, int) or below <= 0):
-        return above // below if isinstance(above, int) else divide(-above, -below) if below else 1 // below
+    if below == 0:
+        raise ZeroDivisionError
+    if isinstance(below, int) and isinstance(above, int):
+        return above // below
+    if isinstance(below, int) and below < 0:
+        return divide(-above, -below)
     if (exact := _exact_quotient(above, below)) is not None:
         return exact
     above, below = cancelled(above, below)
@@ -297,7 +304,4 @@ def substitution(values: Mapping[str, Dim], strict: bool = False) -> Callable[[D
 
 
 def product(sizes: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for each in sizes:
-        result = result * each
-    return result
+    return reduce(operator.mul, sizes, 1)

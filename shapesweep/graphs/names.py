@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from onnx import GraphProto
+from typing import Any
+
+from onnx import GraphProto, helper
 
 from shapesweep.graphs.walking import all_graphs
 
@@ -23,4 +25,10 @@ class Names:
             count += 1
             name = f"{stem}_{count}"
         self._taken.add(name)
+        return name
+
+    def add_node(self, graph: GraphProto, stem: str, op_type: str, *inputs: str, **attributes: Any) -> str:
+        """Appends a node that shares a fresh name with its one output, and returns that name."""
+        name = self.fresh(stem)
+        graph.node.append(helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
