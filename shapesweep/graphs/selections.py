@@ -53,7 +53,7 @@ class Selection:
 
 
 def find(graph: GraphProto, index: Index) -> tuple[Selection, ...]:
-    """In graph order, leaving out those that no output depends on."""
+    """The choices that some output depends on, in graph order. The nodes must be sorted."""
     outputs = [value.name for value in graph.output]
     found = []
     for node in graph.node:

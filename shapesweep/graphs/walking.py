@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+
+from shapesweep.errors import UsageError
 
 STANDARD = ("", "ai.onnx")  # The domain of ONNX's own operators has two names.
 
@@ -72,7 +74,11 @@ def sort_nodes(graph: GraphProto) -> None:
     if all(earlier < index for index, before in needs.items() for earlier in before):
         return
     nodes = list(graph.node)
-    ordered = [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    try:
+        ordered = [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        label = node_label(nodes[error.args[1][0]])
+        raise UsageError(f"The model is not valid ONNX: node '{label}' depends on its own output.") from None
     del graph.node[:]
     graph.node.extend(ordered)
 

@@ -78,7 +78,7 @@ def infer(signature: Signature, index: Index) -> dict[str, Role]:
 
 
 def _bounded(role: Role, tensor: Tensor, index: Index) -> Role:
-    """With the values that its uses call for."""
+    """Adds the lower bound and the marks that the input's divisions, roots and comparisons call for."""
     if role.kind not in ("normal", "image", "index", "other") or tensor.dtype == "bool":
         return role
     is_float, least = "float" in tensor.dtype, uses.least(tensor.name, index)

@@ -89,7 +89,7 @@ def read(path: Path, recipe: Recipe, pixels: Pixels) -> Iterator[Arrays]:
 
 
 def _meant(keys: Collection[str], signature: Signature) -> list[str]:
-    """Labels and the like are left out. A key that may be a misspelt input stays, to be refused."""
+    """The keys meant as inputs, without labels and the like. A likely misspelling stays, to be refused later."""
     names = [each.name for each in signature.inputs]
     absent = [name.lower() for name in names if name not in keys]
     kept = [k for k in keys if k in names or difflib.get_close_matches(str(k).lower(), absent, cutoff=0.8)]

@@ -61,7 +61,7 @@ def of(name: str, index: Index, through: Container[str] = ()) -> Iterator[tuple[
 
 
 def is_screened(name: str, index: Index) -> bool:
-    """Whether the graph may clamp, replace or leave out some of its values on their way."""
+    """Whether the graph may clamp, replace or leave out some of this input's values."""
     return any(
         (node.op_type in _SCREENS and slot == 0) or (node.op_type == "Where" and slot > 0)
         for node, slot, _ in of(name, index)
@@ -101,7 +101,7 @@ def _propagated(name: str, values: np.ndarray, index: Index) -> Iterator[tuple[N
 
 
 def hidden_by(name: str, index: Index) -> int | None:
-    """Whether a 0 or a 1 in it hides a score, if either does."""
+    """The value of this input, 0 or 1, that masks a score. None if neither does."""
     for node, slot, pair in _propagated(name, np.array([0.0, 1.0]), index):
         if node.op_type == "Where" and slot == 0 and bool(pair[0]) != bool(pair[1]):
             for branch in (1, 2):
@@ -113,7 +113,7 @@ def hidden_by(name: str, index: Index) -> int | None:
 
 
 def least(name: str, index: Index) -> float | None:
-    """What it must be above, if it becomes a divisor or the argument of a logarithm or a root."""
+    """A lower bound for an input that becomes a divisor, or the argument of a logarithm or a root."""
     bounds = []
     for node, slot, (at_0, at_1, at_2) in _propagated(name, np.arange(3.0), index):
         exponent = _scalar(node.input[1], index) if node.op_type == "Pow" and slot == 0 else None

@@ -229,3 +229,10 @@ def test_the_order_of_the_nodes_in_the_file_makes_no_difference():
     g.nodes.reverse()
     reverse = info.read(save(g))
     assert (reverse.fixed, reverse.selections) == ((), in_order.selections)
+
+
+def test_a_graph_with_a_cycle_is_refused():
+    g = Net()
+    g.output(g.Add(g.input("x", ["n"]), "y"), 1)
+    with pytest.raises(UsageError, match="its own output"):
+        info.read(save(g))

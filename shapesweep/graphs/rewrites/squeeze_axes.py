@@ -15,7 +15,10 @@ from shapesweep.graphs.symbolic.tensors import Tensor
 def name_squeezed_axes(
     model: ModelProto, nodes: Collection[str] | None = None, least: Mapping[str, int] | None = None
 ) -> list[str]:
-    """Only where no other size can be 1, given the `least` size of each axis; or where only Reshapes see the rank."""
+    """Names the static dimensions of 1 as the axes of each Squeeze that has none.
+
+    That is exact if no dynamic size can be 1, given the `least` size of each axis, or if only Reshapes read the result.
+    """
     graph, index = model.graph, walking.Index(model.graph)
     inputs = {value.name: _symbolic(value, least or {}) for value in graph.input}
     known, changes = inference.infer(model, inputs).tensors, list[str]()

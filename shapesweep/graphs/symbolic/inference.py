@@ -67,7 +67,7 @@ def _graph(
 
 
 def _with_top(made: Tensor, node: Node) -> Tensor:
-    """Some of the values that were counted from sizes are still as large as those, so no table is sure to hold them."""
+    """Values picked from ones that grow with an axis get an unknown maximum, so a look-up by them is blind."""
     lost = made.values is None and made.top is None
     counted = any(node[slot].top is not None for slot in range(len(node.inputs))[_PICKING[node.op]])
     return Tensor(made.dims, top=node.unknown()) if lost and counted else made

@@ -49,7 +49,7 @@ class Size:
 
     @cached_property
     def atom(self) -> Atom | None:
-        """The one that it is, with no factor and nothing added."""
+        """The atom, if this size is a single one with no factor and nothing added."""
         (term, factor), *more = self.terms.items()
         return term[0] if factor == len(term) == 1 and not more else None
 
@@ -145,7 +145,7 @@ def known(*sizes: Dim) -> bool:
 
 
 def atoms(*sizes: Dim) -> Iterator[Atom]:
-    """Each once, at any depth."""
+    """The atoms in these sizes at any depth, each once."""
     seen: set[Atom] = set()
     waiting = list(sizes)
     while waiting:
@@ -264,7 +264,7 @@ def stretched(size: Dim) -> list[Dim]:
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
-    """Given that they are equal, or that one is 1."""
+    """The size that two broadcast to, given that they are equal or that one is 1."""
     for first, second in ((a, b), (b, a)):
         if second == 1 or second in stretched(first) or low(first) > 1:
             return first
