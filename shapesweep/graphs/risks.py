@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from shapesweep.graphs.precisions import magnitudes
 from shapesweep.graphs.rewrites.ceil_pool import overhangs
-from shapesweep.graphs.walking import Index, all_nodes
+from shapesweep.graphs.walking import STANDARD, Index, all_nodes, inlined, operator_name
 
 RANDOM = {
     "RandomNormal",
@@ -34,10 +34,11 @@ _RISKS = {
 
 def find(model: ModelProto) -> Counter[tuple[str, str]]:
     """The number of nodes, by operator and risk."""
-    index, found = Index(model.graph), Counter[tuple[str, str]]()
-    for node in all_nodes(model.graph):
-        if node.domain not in ("", "ai.onnx"):
-            found[f"{node.domain}.{node.op_type}", "it is not standard ONNX, so it needs a --plugin"] += 1
+    graph = inlined(model).graph
+    index, found = Index(graph), Counter[tuple[str, str]]()
+    for node in all_nodes(graph):
+        if node.domain not in STANDARD:
+            found[operator_name(node), "it is not standard ONNX, so it needs a --plugin"] += 1
         elif risk := _RISKS.get(node.op_type) or _of_constants(node, index):
             found[node.op_type, risk] += 1
     return found
@@ -46,17 +47,15 @@ def find(model: ModelProto) -> Counter[tuple[str, str]]:
 def _of_constants(node: NodeProto, index: Index) -> str:
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         zero = index.value(node.input[2]) if node.input[2:] and node.input[2] else None
-        asymmetric = zero is not None and (zero.dtype.name == "uint8" or zero.any())
-        if asymmetric:
+        if zero is not None and (zero.dtype.name == "uint8" or zero.any()):
             return "it is unsigned or has a zero point, and TensorRT takes only symmetric int8"
-        return ""
     if overhangs(node):
         return "TensorRT-RTX 1.6 miscounts a window that ceil_mode adds, so try --rewrite ceil-pool"
     return ""
 
 
 def unfit_for_half(model: ModelProto) -> Counter[tuple[str, str]]:
-    """Of a model in plain form, with its weights."""
+    """Like `find`, for the nodes that must stay in fp32. The model must be tidied, and its weights loaded."""
     unfit = magnitudes.with_unfit_constants(model.graph)
     words = "it reads a constant that fp16 cannot hold, so it must stay in fp32"
     return Counter((node.op_type, words) for node in all_nodes(model.graph) if node.name in unfit)

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+
+from shapesweep.errors import UsageError
+
+STANDARD = ("", "ai.onnx")  # The domain of ONNX's own operators has two names.
+
+
+def inlined(model: ModelProto) -> ModelProto:
+    """A copy with each call of a local function replaced by its body, or the model itself if it has none."""
+    return inliner.inline_local_functions(model) if model.functions else model
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -52,7 +61,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def opset(model: ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    return max((entry.version for entry in model.opset_import if entry.domain in STANDARD), default=0)
 
 
 def sort_nodes(graph: GraphProto) -> None:
@@ -65,7 +74,11 @@ def sort_nodes(graph: GraphProto) -> None:
     if all(earlier < index for index, before in needs.items() for earlier in before):
         return
     nodes = list(graph.node)
-    ordered = [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    try:
+        ordered = [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        label = node_label(nodes[error.args[1][0]])
+        raise UsageError(f"The model is not valid ONNX: node '{label}' depends on its own output.") from None
     del graph.node[:]
     graph.node.extend(ordered)
 
@@ -73,6 +86,11 @@ def sort_nodes(graph: GraphProto) -> None:
 def node_label(node: NodeProto) -> str:
     """A node's name, or the one that TensorRT gives a nameless node."""
     return node.name or f"node_of_{next((name for name in node.output if name), node.op_type)}"
+
+
+def operator_name(node: NodeProto) -> str:
+    """With its domain, unless it is standard."""
+    return node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def name_nodes(graph: GraphProto) -> None:
@@ -99,7 +117,7 @@ class Index:
                 self.producer.update((name, node) for name in node.output if name)
                 for slot, name in enumerate(node.input):
                     self.consumers[name].append((node, slot))
-                if node.op_type == "Constant" and (tensor := constant_tensor(node)) is not None:
+                if (tensor := constant_tensor(node)) is not None:
                     self.constants[node.output[0]] = tensor
 
     def constant(self, name: str) -> TensorProto | None:
@@ -126,6 +144,9 @@ def to_array(tensor: TensorProto) -> np.ndarray | None:
 
 
 def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """What a Constant node holds. None for any other node, and for a sparse or string constant."""
+    if node.op_type != "Constant":
+        return None
     for each in node.attribute:
         if each.name == "value":
             return each.t

@@ -89,7 +89,7 @@ def read(path: Path, recipe: Recipe, pixels: Pixels) -> Iterator[Arrays]:
 
 
 def _meant(keys: Collection[str], signature: Signature) -> list[str]:
-    """Labels and the like are left out. A key that may be a misspelt input stays, to be refused."""
+    """The keys meant as inputs, without labels and the like. A likely misspelling stays, to be refused later."""
     names = [each.name for each in signature.inputs]
     absent = [name.lower() for name in names if name not in keys]
     kept = [k for k in keys if k in names or difflib.get_close_matches(str(k).lower(), absent, cutoff=0.8)]
@@ -204,7 +204,7 @@ def _conformed(tensor: Tensor, value: Any, recipe: Recipe) -> np.ndarray:
     if lost:
         raise UsageError(f"input '{tensor.name}' is {tensor.dtype}, which cannot hold these values.")
     role = recipe.roles[tensor.name]
-    if isinstance(role.limit, int) and cast.size and cast.max() >= role.limit:
+    if isinstance(role.limit, int) and not role.screened and cast.size and cast.max() >= role.limit:
         raise UsageError(f"input '{tensor.name}' indexes a table of {role.limit}, but holds {cast.max()}.")
     return cast
 
