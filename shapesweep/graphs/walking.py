@@ -17,7 +17,10 @@ STANDARD = ("", "ai.onnx")  # The domain of ONNX's own operators has two names.
 
 def inlined(model: ModelProto) -> ModelProto:
     """A copy with each call of a local function replaced by its body, or the model itself if it has none."""
-    return inliner.inline_local_functions(model) if model.functions else model
+    if not model.functions:
+        return model
+    sort_nodes(model.graph)  # Calls are numbered in turn, and every reader of a file must get the same names.
+    return inliner.inline_local_functions(model)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

@@ -53,22 +53,24 @@ class ModelInfo:
 
 def read(path: Path) -> ModelInfo:
     """Raises UsageError, naming the cause, for a file that is not a whole ONNX model."""
-    model = skeleton.load(path)
+    stored = skeleton.load(path)
+    model = walking.inlined(stored)
     graph = model.graph
     index = walking.Index(graph)
     # Runtimes take nodes in any order. The index keeps the file's, which the synthetic data follows.
     walking.sort_nodes(graph)
     signature = _signature(graph, index)
-    named = [node for node in walking.all_nodes(graph) if node.op_type != "Constant"]
+    # A compiler may name the call of a function, or a node inside it.
+    named = [n for each in (graph, stored.graph) for n in walking.all_nodes(each) if n.op_type != "Constant"]
     return ModelInfo(
         path=path.absolute(),
-        files=(path.absolute(), *_weight_files(path, model)),
+        files=(path.absolute(), *_weight_files(path, stored)),
         signature=signature,
         outputs=tuple(_output(each) for each in graph.output if each.doc_string != BARRIER),
         barriers=tuple(each.name for each in graph.output if each.doc_string == BARRIER),
         roles=roles.infer(signature, index),
         selections=selections.find(graph, index),
-        operators=dict(Counter(map(walking.operator_name, walking.all_nodes(walking.inlined(model).graph)))),
+        operators=dict(Counter(map(walking.operator_name, walking.all_nodes(graph)))),
         nodes={
             name: walking.node_label(n) for n in named for name in (*n.output, walking.node_label(n)) if name
         },

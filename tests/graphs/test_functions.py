@@ -12,7 +12,7 @@ from shapesweep.errors import UsageError
 from shapesweep.gallery.net import Net
 from shapesweep.graphs import files, risks
 from shapesweep.inputs import info
-from tests.support import save
+from tests.support import save, sweep
 
 WEIGHT = np.arange(300, dtype=np.float32)
 
@@ -51,3 +51,36 @@ def test_the_external_weights_of_a_function_belong_to_the_model(model):
     Path("weights").unlink()
     with pytest.raises(UsageError, match="missing"):
         info.read(path)
+
+
+def ranker(name, wrong_from=300):
+    """A function looks ids up in a table and keeps the 3 best. The rows from `wrong_from` on are halved."""
+    table = np.random.default_rng(0).standard_normal((300, 16), np.float32)
+    table[wrong_from:] /= 2
+    body = Net(prefix="body_")
+    rows = body.Gather(body.Constant(value=numpy_helper.from_array(table)), "ids")
+    three = body.Constant(value=numpy_helper.from_array(np.array([3])))
+    body.nodes.append(helper.make_node("TopK", [rows, three], ["best", "where"]))
+    body.nodes.append(helper.make_node("Cast", ["where"], ["y"], to=T.FLOAT))
+    body.nodes.append(helper.make_node("Add", ["y", "best"], ["z"]))
+    net = Net()
+    net.output(net.Rank(net.input("ids", [1, "n"], T.INT64), domain="local"), 3)
+    model = net.model(domains=["local"])
+    model.functions.append(
+        helper.make_function("local", "Rank", ["ids"], ["z"], body.nodes, model.opset_import[:1])
+    )
+    return save(model, name)
+
+
+def test_a_table_and_a_choice_inside_a_function_are_seen():
+    found = info.read(ranker("model.onnx"))
+    assert found.roles["ids"].kind == "index" and [each.op for each in found.selections] == ["TopK"]
+
+
+@pytest.mark.slow
+def test_a_fault_behind_the_higher_ids_of_a_function_is_caught():
+    options = {"max": "1x32", "backend": "onnxruntime", "grid": "exact", "probes": 4}
+    right = ranker("right.onnx")
+    assert set(sweep(right, **options).trials.status) == {"verified"}
+    wrong = sweep(ranker("wrong.onnx", 100), reference_model=right, **options)
+    assert set(wrong.trials.status) == {"inaccurate"}

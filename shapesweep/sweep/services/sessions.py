@@ -19,6 +19,9 @@ _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
 
 def reference_session(model: Path | bytes, **settings: Any) -> ort.Session:
     """`settings` are those of `ort.Session`."""
+    if isinstance(model, Path) and settings.get("expose") and skeleton.load(model).functions:
+        # A tensor inside a function has a name only once that is inlined.
+        model, settings["weights"] = inlined(files.load(model)).SerializeToString(), model.parent
     if not _MISCOUNTS:
         return ort.Session(model, **settings)
     proto = inlined(skeleton.load(model) if isinstance(model, Path) else ModelProto.FromString(model))
