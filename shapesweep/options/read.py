@@ -19,6 +19,9 @@ from shapesweep.shapes import text
 Reader = Callable[[Any], Any]
 PathLike = str | os.PathLike[str]
 
+# Digits after a comma, as in `0,02`, or a whole number before one with an exponent, as in `1,5e-2`.
+_DECIMAL_COMMA = re.compile(r"(\d,\s*\d+|(^|[,=:\s])\d+,\s*\d+[eE][-+]?\d+)\s*(,|$)")
+
 
 def option(name: str, reader: Reader, value: Any) -> Any:
     try:
@@ -65,6 +68,13 @@ def some_of(what: str, *known: str) -> Reader:
 
 
 def number(kind: type, least: float, most: float = math.inf, above: bool = False) -> Reader:
+    """With `above`, `least` itself is refused."""
+    wanted = "a whole number" if kind is int else "a number"
+    if most < math.inf:
+        wanted += f" from {least} to {most}"
+    elif least > -math.inf:
+        wanted += f" above {least}" if above else f" of at least {least}"
+
     def read(value: Any) -> Any:
         try:
             found = kind(value)
@@ -72,16 +82,7 @@ def number(kind: type, least: float, most: float = math.inf, above: bool = False
         except (TypeError, ValueError, OverflowError):
             good = False
         if not good or not least <= found <= most or (above and found == least):
-            span = (
-                f" from {least:g} to {most:g}"
-                if most < math.inf
-                else f" above {least:g}"
-                if above
-                else f" of at least {least:g}"
-            )
-            raise ValueError(
-                f"takes a {'whole ' if kind is int else ''}number{span if least > -math.inf else ''}"
-            )
+            raise ValueError(f"takes {wanted}")
         return found
 
     return read
@@ -96,13 +97,18 @@ def switch(value: Any) -> bool:
 def path(value: Any) -> Path:
     if not isinstance(value, (str, os.PathLike)):
         raise ValueError("takes a path")
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))  # Path.expanduser raises for a file named like `~copy.onnx`.
 
 
 def paths(value: Any) -> tuple[Path, ...]:
     found = tuple(path(each).absolute() for each in many(value))
-    if missing := [each for each in found if not each.exists()]:
-        raise UsageError(f"{missing[0]} does not exist.")
+    for each in found:
+        try:
+            each.stat()
+        except FileNotFoundError:
+            raise UsageError(f"{each} does not exist.") from None
+        except OSError as error:
+            raise UsageError(f"Cannot read {each}: {error.strerror}.") from None
     return found
 
 
@@ -177,14 +183,13 @@ def ranges(value: Any) -> dict[str, tuple[float, ...]]:
 
 def tolerances(value: Any) -> dict[str, float]:
     """By output name; the one for all outputs is under ''."""
-    groups = [value] if isinstance(value, Mapping) else [re.split(r"(?<=\d),", str(e)) for e in many(value)]
-    pairs = [assignments(group) for group in groups]
-    # `0,02` must not be read as 0 and then 2, which would pass anything.
-    if any(
-        not name and item.isdigit() for group in pairs for name, item in group[1:] if isinstance(item, str)
-    ):
-        raise ValueError("takes a number with a decimal point, such as 0.02")
-    return {name: number(float, 0)(item) for group in pairs for name, item in group}
+    if not isinstance(value, Mapping):
+        lists = texts(value)
+        # Read as two numbers, one of them would pass anything.
+        if any(map(_DECIMAL_COMMA.search, lists)):
+            raise ValueError("takes a number with a decimal point, such as 0.02")
+        value = [part for each in lists for part in re.split(r"(?<=\d),", each)]
+    return {name: number(float, 0)(item) for name, item in assignments(value)}
 
 
 def size(value: Any) -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shapesweep.errors import UsageError, unknown
-from shapesweep.options import ABOUT
+from shapesweep.options import ABOUT, read
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -67,4 +67,4 @@ def _beside(spec: Path, value: Any) -> Any:
         raise UsageError(
             f"The path {value!r} in {spec} holds an escape. Write Windows paths in 'single quotes'."
         )
-    return spec.parent / Path(value.replace("\\", os.sep)).expanduser()
+    return spec.parent / read.path(value.replace("\\", os.sep))
