@@ -58,6 +58,9 @@ class Semaphore:
                     if give_up():
                         raise GaveUp
                     self._changed.wait(0.1)
+            except BaseException:
+                self._loners -= alone
+                raise
             finally:
                 self._waiting[priority] -= 1
                 self._changed.notify_all()

@@ -24,3 +24,11 @@ def test_only_a_patient_wait_to_be_alone_lets_others_pass(patience, passes):
         except GaveUp:
             pass
     assert bool(passed) == passes and waiting.result() == 1
+
+
+def test_one_that_gave_up_waiting_to_be_alone_holds_nobody_back():
+    gate = Semaphore(threading.Event())
+    with gate.take(), pytest.raises(GaveUp), gate.take(alone=True, give_up=lambda: True):
+        pass
+    with gate.take(give_up=lambda: True):
+        assert gate.inside == 1
