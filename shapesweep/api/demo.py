@@ -13,6 +13,7 @@ from shapesweep.api.sweeps import PathLike, Sweep, run
 from shapesweep.errors import UsageError
 from shapesweep.gallery import entries
 from shapesweep.gallery.entries import ENTRIES, Entry
+from shapesweep.options import read
 from shapesweep.reporting import summary
 
 _QUICK = "merged-decoder"
@@ -80,8 +81,9 @@ def demo(name: str | None = None, *, planted: bool = False, **options: Any) -> D
     if options.setdefault("backend", None) is None and _lacks_tvm(entry):
         options.update(backend="auto", shape_mode="auto")
         notes.append("TVM is not installed, so TensorRT stood in. To get it: pip install 'shapesweep[tvm]'.")
-    folder = Path(options.pop("out", Path("results", f"demo-{entry.stem(planted)}"))).expanduser()
-    spec = _write(entry.files(planted), folder)[-1]
+    own_folder = Path("results", f"demo-{entry.stem(planted)}")
+    folder = read.path(options.pop("out", own_folder))
+    spec = _write(entry.files(planted), folder, overwrite=folder == own_folder)[-1]
     sweep = run(spec=spec, out=folder, **options)
     if name is not None and all(lane.cannot_run for lane in sweep.findings.plan.lanes):
         notes.append("To check the numbers without a GPU, add --backend tvm or --backend onnxruntime.")
@@ -97,16 +99,20 @@ def write_demos(folder: PathLike, name: str | None = None) -> list[Path]:
     files: dict[str, bytes] = {}
     for entry in ENTRIES if name is None else [entries.find(name)]:
         files |= entry.files(False) | entry.files(entry.plant is not None)
-    return _write(files, Path(folder).expanduser())
+    return _write(files, read.path(folder))
 
 
-def _write(files: Mapping[str, bytes], folder: Path) -> list[Path]:
+def _write(files: Mapping[str, bytes], folder: Path, overwrite: bool = False) -> list[Path]:
+    """Unless told to `overwrite`, writes nothing if a file of the same name has other content."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            # Another sweep may be reading a file that is already right.
-            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
-                (folder / name).write_bytes(content)
+        there = {name: (folder / name).read_bytes() for name in files if (folder / name).exists()}
+        # Another sweep may be reading a file that is already right.
+        to_write = [name for name in files if there.get(name) != files[name]]
+        if not overwrite and (taken := [name for name in to_write if name in there]):
+            raise UsageError(f"{folder / taken[0]} is not the demo's file. Move it, or name another folder.")
+        for name in to_write:
+            (folder / name).write_bytes(files[name])
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Name another folder.") from None
     return [folder / name for name in files]

@@ -30,13 +30,23 @@ def test_the_plain_demo_shows_a_builder_failure_beside_profiles_that_build():
 
 
 def test_profiles_holds_the_specs_that_the_package_writes():
-    """After a change to an entry, run `shapesweep demo --write profiles`."""
+    """After a change to an entry, delete its files in profiles/ and run `shapesweep demo --write profiles`."""
     code, written = cli_json("demo", "--write", "fresh")
     assert code == 0
     specs = {Path(each).name: Path(each).read_text() for each in written["files"] if each.endswith(".toml")}
     assert specs == {path.name: path.read_text() for path in (ROOT / "profiles").glob("*.toml")}
     for path in Path("fresh").glob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
+
+
+@pytest.mark.parametrize("name", ["clip.onnx", "clip.toml"])
+def test_a_users_file_of_the_same_name_is_never_replaced(name):
+    assert write_demos("models", "clip") == write_demos("models", "clip")
+    Path("models", name).write_text("mine")
+    for write in (lambda: write_demos("models"), lambda: demo("clip", out="models", **ON_CPU)):
+        with pytest.raises(shapesweep.UsageError, match=name):
+            write()
+    assert Path("models", name).read_text() == "mine" and not Path("models/residual.onnx").exists()
 
 
 def test_every_entry_is_listed_and_documented():
