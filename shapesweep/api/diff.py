@@ -82,12 +82,10 @@ def diff(
     inputs = _inputs(a, b, apart)
     ours, theirs = _chosen(a, inputs[0], backends[:1]), _chosen(b, inputs[1], backends[-1:])
     if precision:
-        swept = dict.fromkeys(side.lane.precision for side in ours)
-        for name in set(read.words(precision)) - swept.keys():
-            raise unknown(f"precision for {first.folder}:", name, swept)
-        ours, theirs = (
-            [s for s in each if s.lane.precision in read.words(precision)] for each in (ours, theirs)
-        )
+        wanted, swept = read.words(precision), dict.fromkeys(side.lane.precision for side in ours)
+        if missing := [name for name in wanted if name not in swept]:
+            raise unknown(f"precision for {first.folder}:", missing[0], swept)
+        ours, theirs = ([side for side in each if side.lane.precision in wanted] for each in (ours, theirs))
     pairs = pairing.pair(ours, theirs)
     found = diffs.between(pairs)
     _add_unpaired(found, ours, theirs, pairs, b)
@@ -96,7 +94,9 @@ def diff(
         raise UsageError(
             f"{apart}: {why}. Make the second with `shapesweep run MODEL --like {first.folder}`."
         )
-    _add_caveats(found, a, b, second.findings.plan.tolerances != a.plan.tolerances and tolerance is None)
+    _add_caveats(found, a, b)
+    if tolerance is None and second.findings.plan.tolerances != a.plan.tolerances:
+        found.notes.append("The runs have other tolerances, so B was judged anew at A's.")
     if inputs[0] != inputs[1]:
         found.notes.append("The inputs have other names, and were matched by position.")
     return Diff(str(first.folder), str(second.folder), found, strict)
@@ -133,19 +133,17 @@ def _add_unpaired(
     found.notes += [f"{diffs.label(side, side)}: only B swept it." for side in theirs if side not in paired]
 
 
-def _add_caveats(found: Differences, a: Findings, b: Findings, rejudged: bool) -> None:
+def _add_caveats(found: Differences, a: Findings, b: Findings) -> None:
     for name, run in (("A", a), ("B", b)):
-        undone = (
-            ("It was interrupted. Run it again to go on.",)
-            if run.history.undone is None
-            else run.history.undone
-        )
+        undone = run.history.undone
+        if undone is None:
+            undone = ("It was interrupted. Run it again to go on.",)
         found.not_compared += [f"{name} is unfinished. {words}" for words in undone]
+    if (dropped := b.plan.options.get("atol", 0)) > a.plan.tolerances.atol:
+        found.not_compared.append(f"B kept no difference under {dropped:g}. Run it again with A's --atol.")
     found.not_compared += [
         f"B's model has no output '{name}'." for name in a.plan.outputs if name not in b.plan.outputs
     ]
-    if rejudged:
-        found.notes.append("The runs have other tolerances, so B was judged anew at A's.")
     anchored = any(name in run.plan.options for run in (a, b) for name in ("reference_model", "rewrite"))
     if a.plan.digest != b.plan.digest and not anchored:
         found.notes.append(

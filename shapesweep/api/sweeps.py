@@ -111,6 +111,9 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
         usual = any(lane.unasked for lane in like.plan.lanes)
         swept = {} if usual else {"precision": [lane.precision for lane in like.plan.lanes]}
         chosen = Options.of(swept, of_kinds(like.plan.options, "shapes", "data"), *layers)
+        # A run of whole profiles stores `grid` as exact, although it asked the builder for its rule.
+        if any(rule.confirmed or rule.accepted for rule in like.plan.builder_rules.values()):
+            chosen = replace(chosen, asks_builder=True)
     with closing(_warmed(chosen)) as launcher:
         from shapesweep.inputs import info
         from shapesweep.sweep import running
@@ -144,7 +147,8 @@ def _warmed(options: Options) -> Launcher:
 
 def load(folder: PathLike, *, tolerance: Any = None, ignore_output: Any = None, atol: Any = None) -> Sweep:
     """Opens a run folder. A tolerance judges its measurements anew, and builds nothing."""
-    history = journal.history(Path(folder))
+    folder = read.path(folder)
+    history = journal.history(folder)
     if any(each is not None for each in (tolerance, ignore_output, atol)):
         had, least = history.plan.options, history.plan.tolerances.atol
         given = Options.of(
@@ -161,7 +165,7 @@ def load(folder: PathLike, *, tolerance: Any = None, ignore_output: Any = None, 
         ).tolerances
         check_outputs(tolerances, history.plan.outputs)
         history.plan = replace(history.plan, tolerances=tolerances)
-    return Sweep(Path(folder), history)
+    return Sweep(folder, history)
 
 
 def safe_ranges(path: PathLike) -> SafeRanges:

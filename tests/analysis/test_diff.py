@@ -121,6 +121,23 @@ def test_a_narrower_sweep_is_said_and_fails_only_a_strict_diff(baseline):
     assert not diff(baseline, narrow, strict=True).ok
 
 
+def test_errors_that_a_larger_atol_hid_are_not_compared(baseline):
+    source = baseline.findings.plan.source
+    hidden = like(baseline, revision("bad", factor=1.01), reference_model=source, atol=0.5)
+    found = diff(baseline, hidden, strict=True)
+    assert not found.ok and "--atol" in str(found)
+
+
+def test_like_asks_the_builder_if_the_first_run_did(model):
+    pytest.importorskip("tensorrt_rtx")
+    options = {"backend": "tensorrt-rtx", "build_only": True}
+    profile = {"min": "1x3x8x8", "max": "1x3x16x16"}
+    first = sweep(model("deconv_residual"), profile=[profile], out="a", **options)
+    second = sweep(model("deconv_residual"), like="a", out="b", **options)
+    assert first.findings.plan.builder_rules
+    assert second.findings.plan.builder_rules == first.findings.plan.builder_rules
+
+
 def test_an_interrupted_run_is_said(baseline):
     cut = Sweep(baseline.folder, replace(baseline.findings.history, undone=None))
     assert "B is unfinished" in str(diff(baseline, cut))
