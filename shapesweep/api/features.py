@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 from shapesweep.api.sweeps import Sweep, findings_behind, load
@@ -23,7 +22,7 @@ def _opened(run: Sweep | PathLike) -> Sweep:
     """A folder is judged as `check` judges it: by the gates of its `safe.json`, which `show` may have changed."""
     if isinstance(run, Sweep):
         return run
-    folder = Path(run)
+    folder = read.path(run)
     findings = findings_behind(folder, SafeRanges.load(folder)) if (folder / "safe.json").exists() else None
     return Sweep(folder, findings) if findings else load(folder)
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from shapesweep.inputs import info
+from shapesweep.options import read
 from shapesweep.shapes import text
 from shapesweep.sweep import inspect_model
 
 _MOST_TIES = 4
 
 
-def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
+def inspect(model: read.PathLike) -> dict[str, Any]:
     """Inputs, axes, outputs, risky operators and a command to start from, at a shape that the model accepts."""
-    found = info.read(Path(model))
+    model = read.path(model)
+    found = info.read(model)
     look = inspect_model.look(found)
     signature = look.signature
     flag = text.template(signature, signature.sizes(look.largest)) if signature.axes else ""

@@ -34,6 +34,8 @@ _ORDER = (
     "doctor",
     "demo",
 )
+# A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _SHAPE_FLAG = re.compile(r"--(shape|(trt-)?(min|opt|max)(-shapes|Shapes)?)(=.*)?", re.DOTALL)
 _MORE_SHAPE = re.compile(
     r"(?!-).*:\s*([\[(].*|[0-9][0-9xX\u00d7,]*|scalar)|[\[(0-9][0-9xX\u00d7, \])]*|[xX\u00d7]", re.DOTALL
@@ -97,8 +99,7 @@ def _refuse_precision_flags(arguments: list[str]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    # A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
-    for each in (signal.SIGINT, signal.SIGTERM):
+    for each in _INTERRUPTS:
         signal.signal(each, output.interrupt)
     gc.set_threshold(100_000)  # A large journal is millions of objects, and none of them is garbage.
     as_json = "--json" in arguments
@@ -118,9 +119,8 @@ def main(arguments: list[str] | None = None) -> None:
             output.error_document(said(), 2)
         raise
     except Exception as error:
-        if (
-            signal.getsignal(signal.SIGINT) == signal.SIG_DFL
-        ):  # An import turned the interrupt into this error.
+        # An import can turn the interrupt into another error. `output.interrupt` has then reset its handler.
+        if signal.SIG_DFL in map(signal.getsignal, _INTERRUPTS):
             output.fail("Interrupted.", 130, as_json)
         # Python's own exit code, 1, would read as "done, and the answer is no".
         traceback.print_exc()

@@ -4,6 +4,7 @@ import csv
 import importlib.util
 import json
 import os
+import signal
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -181,6 +182,27 @@ def test_check_answers_in_the_order_asked(typed, swept):
     answers = [(each["verdict"], each["nearest"]) for each in done.data["shapes"]]
     assert (done.code, answers) == (1, [("safe", None), ("unsafe", "input:1x3x10x12"), ("unknown", None)])
     assert typed(f"check {swept} --shape [2, 3, 20, 10] --precision fp16").code == 0
+
+
+def test_python_takes_paths_under_the_home_folder(swept, monkeypatch):
+    monkeypatch.setenv("HOME", str(swept.parent))
+    assert shapesweep.load("~/run").folder == swept
+    assert shapesweep.inspect("~/model.onnx")["axes"]
+    with pytest.raises(shapesweep.UsageError, match="precision"):
+        shapesweep.ship("~/run", "deploy", precision="int8")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_an_interrupt_that_an_import_disguises_is_still_one(typed, monkeypatch, number):
+    def importing(*_):
+        try:
+            signal.raise_signal(number)
+        except BaseException:
+            raise ImportError("initialization failed") from None
+
+    monkeypatch.setattr("shapesweep.api.inspection.inspect", importing)
+    done = typed("inspect model.onnx")
+    assert (done.code, done.err) == (130, "Interrupted.\n")
 
 
 def test_the_tables_have_their_columns_and_types(swept):
