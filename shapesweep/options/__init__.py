@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,45 +31,47 @@ class About:
     reader: read.Reader
     typed: Any = Text
     help: str = ""
-    metavar: str | None = None
+    metavar: str = "NAME"
     flags: tuple[str, ...] = ()
     path: bool = False  # It is relative to the spec file that gives it.
 
 
 def _option(default: Any, *about: Any, **more: Any) -> Any:
     metadata = {"about": About(*about, **more)}
-    return (
-        field(default_factory=dict, metadata=metadata)
-        if default == {}
-        else field(default=default, metadata=metadata)
-    )
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def _shapes(end: str, help: str) -> Any:
-    return _option(
-        (), "shapes", read.shapes, Texts, help, "SHAPE", (f"--{end}", f"--{end}Shapes", f"--trt-{end}-shapes")
-    )
+    flags = (f"--{end}", f"--{end}Shapes", f"--trt-{end}-shapes")
+    return _option((), "shapes", read.shapes, Texts, help, "SHAPE", flags)
 
 
 def _count(
     kind: Kind, help: str, least: int = 1, most: float = math.inf, default: int | None = None, **more: Any
 ) -> Any:
-    return _option(default, kind, read.number(int, least, most), int | None, help, **more)
+    return _option(default, kind, read.number(int, least, most), int | None, help, "N", **more)
 
 
 def _seconds(kind: Kind, default: float | None, help: str, above: bool = True) -> Any:
-    return _option(default, kind, read.number(float, 0, above=above), float | None, help)
+    return _option(default, kind, read.number(float, 0, above=above), float | None, help, "SECONDS")
 
 
-def _choice(kind: Kind, what: str, help: str, *known: str) -> Any:
+def _choice(kind: Kind, what: str, known: tuple[str, ...], help: str) -> Any:
+    """The first of `known` is the default."""
     return _option(known[0], kind, read.one_of(what, *known), Text, help)
+
+
+def _size(kind: Kind, help: str) -> Any:
+    return _option(None, kind, read.size, Text, help, "SIZE")
 
 
 def _switch(kind: Kind, help: str) -> Any:
     return _option(False, kind, read.switch, bool, help)
 
 
-def _path(kind: Kind, reader: read.Reader, help: str, metavar: str | None = None) -> Any:
+def _path(kind: Kind, reader: read.Reader, help: str, metavar: str = "FILE") -> Any:
     return _option(None, kind, reader, Path | None, help, metavar, path=True)
 
 
@@ -92,7 +94,12 @@ class Options:
         "N",
     )
     dim: tuple[str, ...] = _option(
-        (), "shapes", read.dims, Texts, "batch=1..8, height=512..704:32, batch=1,2,4 or total=past+seq."
+        (),
+        "shapes",
+        read.dims,
+        Texts,
+        "One axis: batch=1..8, height=512..704:32, batch=1,2,4 or total=past+seq.",
+        "AXIS=SIZES",
     )
     precision: tuple[str, ...] = _option(
         (), "shapes", read.some_of("precision", *LIMITS), Texts, f"{', '.join(LIMITS)}. Default: fp32,fp16."
@@ -102,27 +109,25 @@ class Options:
         "build",
         read.some_of("backend", "auto", *backends.names()),
         Texts,
-        "auto, tensorrt, tensorrt-rtx, onnxruntime or tvm.",
+        "auto (default), tensorrt, tensorrt-rtx, onnxruntime or tvm.",
     )
     grid: str = _choice(
         "shapes",
         "grid",
-        "auto (a covering set and search), exact (only as given) or full.",
-        "auto",
-        "exact",
-        "full",
+        ("auto", "exact", "full"),
+        "Which profiles to try: auto (default; a covering set and search), exact (only as given) or full.",
     )
     levels: int | None = _count("shapes", "Sizes on each axis of a full grid. Default: 3.")
     like: Path | None = _path("budget", read.existing, "Repeat the trials and probes of another run.", "RUN")
-    out: Path | None = _path("local", read.path, "The run folder. Default: results/<model name>.")
+    out: Path | None = _path("local", read.path, "The run folder. Default: results/<model name>.", "DIR")
     max_builds: int | None = _count("budget", "Trials for each precision. Default: 64 for the auto grid.")
-    time_budget: float | None = _seconds("budget", None, "Seconds in all.")
-    rule_budget: float = _seconds("probing", 120.0, "Seconds for a rule that needs sampling. Default: 120.")
+    time_budget: float | None = _seconds("budget", None, "Seconds for the whole command.")
+    rule_budget: float = _seconds("probing", 120.0, "Seconds to sample for a shape rule. Default: 120.")
     probe_budget: float | None = _seconds(
         "probing",
         None,
         "Seconds of extra probes on an engine. Default: 15, or up to 120 where shapes are cheap.",
-        False,
+        above=False,
     )
     probes: int | None = _count("probing", "Probe each engine at just this many shapes.")
     timeout: float | None = _seconds(
@@ -130,11 +135,11 @@ class Options:
     )
     jobs: int | None = _count(
         "local",
-        "Workers at once. Default: one a core; one a GPU for mainline.",
+        "Workers at once. Default: one per core, or one per GPU on mainline TensorRT.",
         most=256,
         flags=("--jobs", "-j"),
     )
-    devices: tuple[int, ...] = _option((), "local", read.indices, Text, "GPUs to spread over, such as 0,1.")
+    devices: tuple[int, ...] = _option((), "local", read.indices, Text, "GPUs to use, such as 0,1.", "GPUS")
     ray: str | None = _option(None, "local", str, Text, "Run the trials on this Ray cluster.", "ADDRESS")
     inputs: tuple[Path, ...] = _option(
         (),
@@ -146,10 +151,15 @@ class Options:
         path=True,
     )
     mean: tuple[float, ...] = _option(
-        (0.0,), "data", read.floats, Text, "Subtracted from images scaled to 0..1, such as 0.485,0.456,0.406."
+        (0.0,),
+        "data",
+        read.floats,
+        Text,
+        "Subtracted from images scaled to 0..1, such as 0.485,0.456,0.406.",
+        "NUMBERS",
     )
     std: tuple[float, ...] = _option(
-        (1.0,), "data", read.deviations, Text, "What images are then divided by."
+        (1.0,), "data", read.deviations, Text, "Divides images after --mean.", "NUMBERS"
     )
     range: Mapping[str, tuple[float, float]] = _option(
         {}, "data", read.ranges, Texts, "Where an input's values lie.", "NAME=LOW..HIGH"
@@ -164,41 +174,42 @@ class Options:
         read.tolerances,
         Texts,
         "A relative error to allow, in place of the noise gate: 0.02, or OUTPUT=0.02.",
+        "ERROR",
     )
     atol: float = _option(
-        0.0, "data", read.number(float, 0), float | None, "An absolute difference that counts as none."
+        0.0,
+        "data",
+        read.number(float, 0),
+        float | None,
+        "An absolute difference that counts as none.",
+        "NUMBER",
     )
-    ignore_output: tuple[str, ...] = _option((), "data", read.texts, Texts, "An output not to judge.", "NAME")
+    ignore_output: tuple[str, ...] = _option((), "data", read.texts, Texts, "An output not to judge.")
     reference: str = _choice(
-        "probing", "reference", "Where the reference runs: cpu (default) or cuda.", "cpu", "cuda"
+        "probing", "reference", ("cpu", "cuda"), "Where the reference runs: cpu (default) or cuda."
     )
     reference_model: Path | None = _path(
-        "data", lambda value: read.path(value).absolute(), "An original to compare with."
+        "data", lambda value: read.path(value).absolute(), "The ONNX file to compare with, if not MODEL."
     )
     rewrite: tuple[str, ...] = _option(
         (),
         "build",
         read.words,
         Texts,
-        "grid-sample, patch-conv, output-padding, ceil-pool, separate-axes, squeeze-axes or early-cast.",
+        "Rewrite first: grid-sample, patch-conv, output-padding, ceil-pool, separate-axes, squeeze-axes, early-cast.",
     )
-    plain_conversion: bool = _switch("data", "Keep no node in fp32 because its values are large.")
+    plain_conversion: bool = _switch("data", "Do not keep nodes with large values in fp32.")
     plugin: tuple[Path, ...] = _option(
         (), "build", read.files, Texts, "A TensorRT plugin library to load.", "PATH", path=True
     )
     builder_script: Path | None = _path(
-        "build",
-        lambda value: read.files(value)[0],
-        "A Python file whose configure(network, config) is called before each build.",
-        "FILE",
+        "build", read.file, "A Python file whose configure(network, config) is called before each build."
     )
     target: str | None = _option(
         None, "build", str, Text, "llvm or cuda for tvm; cpu or cuda for onnxruntime."
     )
-    workspace: int | None = _option(
-        None, "build", read.size, Text, "The builder's workspace, such as 512M or 4G.", "SIZE"
-    )
-    optimization_level: int | None = _count("build", "The builder's level, 0 to 5.", 0, 5)
+    workspace: int | None = _size("build", "The builder's workspace, such as 512M or 4G.")
+    optimization_level: int | None = _count("build", "The builder's optimization level, 0 to 5.", 0, 5)
     architecture: str | None = _option(
         None,
         "build",
@@ -209,35 +220,19 @@ class Options:
     specialization: str = _choice(
         "build",
         "specialization",
+        ("both", "eager", "none"),
         "RTX: which kernels to check: both (default), eager or none.",
-        "both",
-        "eager",
-        "none",
     )
     shape_mode: str = _choice(
         "build",
         "shape mode",
+        ("auto", "symbolic", "static"),
         "TVM: compile for symbolic or static shapes. Default: auto.",
-        "auto",
-        "symbolic",
-        "static",
     )
     warm_up: tuple[text.ShapeLike, ...] = _option(
-        (),
-        "build",
-        read.shapes,
-        Texts,
-        "A first call for every context, as `fix` may find to be needed.",
-        "SHAPE",
+        (), "build", read.shapes, Texts, "A shape to run first on every context.", "SHAPE"
     )
-    memory: int | None = _option(
-        None,
-        "serving",
-        read.size,
-        Text,
-        "The GPU memory that one served engine may take, such as 8G.",
-        "SIZE",
-    )
+    memory: int | None = _size("serving", "The GPU memory that one served engine may take, such as 8G.")
     latency: bool = _switch("serving", "Time every engine at each planned probe.")
     traffic: Path | None = _path("serving", read.existing, "The shapes that you serve, as CSV or JSON Lines.")
     max_profiles: int = _count(
@@ -250,16 +245,14 @@ class Options:
     build_only: bool = _switch("probing", "Run no engine.")
     dry_run: bool = _switch("local", "Print the plan and build nothing.")
     strict: bool = _switch("local", "Exit 1 unless every shape in the envelope is verified.")
-    junit: Path | None = _path("local", read.path, "Also write the results as JUnit XML.", "FILE")
-    engine: Path | None = _path("budget", lambda value: read.files(value)[0], "")
+    junit: Path | None = _path("local", read.path, "Also write the results as JUnit XML.")
+    engine: Path | None = _path("budget", read.file, "")
     allow_host_code: bool = _switch("local", "")
-    grid_seconds: float = _seconds(
-        "local", 180.0, "", False
-    )  # For the default grid, once the answer is confirmed.
+    # Seconds for the rest of the default grid, once the answer is confirmed.
+    grid_seconds: float = _seconds("local", 180.0, "", above=False)
     progress: bool = _option(True, "local", read.switch)
-    asks_builder: bool = field(
-        default=True
-    )  # Only --grid exact itself spares it the questions, not --profile.
+    # Derived, and no option: --grid exact learns no shape rule from the builder, but --profile alone does.
+    asks_builder: bool = True
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> Options:
@@ -276,10 +269,10 @@ class Options:
             raise UsageError("No model was given. Name an ONNX file, or a --spec that has a `model`.")
         if values.get("profile") and any(values.get(end) for end in ("min", "opt", "max")):
             raise UsageError("Give each --min, --opt and --max after a --profile, or give no --profile.")
-        return cls(
-            **{"grid": "exact"} | values if values.get("profile") else values,
-            asks_builder=values.get("grid") != "exact",
-        )
+        asks_builder = values.get("grid") != "exact"
+        if values.get("profile"):
+            values.setdefault("grid", "exact")
+        return cls(**values, asks_builder=asks_builder)
 
     @property
     def stage_seconds(self) -> float:
@@ -322,29 +315,24 @@ class Options:
     def repeatable(self) -> dict[str, Any]:
         """The options that bear on results and are not at their default, as JSON values that `of` reads."""
         chosen = {}
-        for each in fields(self)[:-1]:
-            value = getattr(self, each.name)
-            if ABOUT[each.name].kind != "local" and value != (
-                {} if each.default is MISSING else each.default
-            ):
-                chosen[each.name] = f"{value}B" if each.name in ("workspace", "memory") else _plain(value)
+        for name, about in ABOUT.items():
+            value = getattr(self, name)
+            # The class holds each default, but for the tables, which are empty.
+            if about.kind != "local" and value != getattr(Options, name, {}):
+                chosen[name] = f"{value}B" if about.reader is read.size else _plain(value)
         return chosen
 
 
-ABOUT: dict[str, About] = {each.name: each.metadata["about"] for each in fields(Options)[:-1]}
+ABOUT: dict[str, About] = {each.name: each.metadata["about"] for each in fields(Options) if each.metadata}
 
 
 def _displacing(layer: Mapping[str, Any]) -> Mapping[str, Any]:
     """Shapes replace the whole profiles of earlier layers, and whole profiles replace their shapes."""
     ends = dict.fromkeys(("min", "opt", "max"), ())
     given = {name: value for name, value in layer.items() if value is not None or name not in ABOUT}
-    return (
-        {**ends, **given}
-        if "profile" in given
-        else {"profile": (), **given}
-        if ends.keys() & given.keys()
-        else given
-    )
+    if "profile" in given:
+        return {**ends, **given}
+    return {"profile": (), **given} if ends.keys() & given.keys() else given
 
 
 def of_kinds(given: Mapping[str, Any], *kinds: Kind) -> dict[str, Any]:
@@ -352,13 +340,16 @@ def of_kinds(given: Mapping[str, Any], *kinds: Kind) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """As JSON values. An array stands for its shape."""
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_plain(item) for item in value]
     if len(getattr(value, "shape", ())):
         return list(value.shape)
-    return str(value) if isinstance(value, Path) else value.item() if hasattr(value, "item") else value
+    if isinstance(value, Path):
+        return str(value)
+    return value.item() if hasattr(value, "item") else value
 
 
 def check_outputs(tolerances: Tolerances, outputs: Sequence[str]) -> None:

@@ -119,6 +119,10 @@ def files(value: Any) -> tuple[Path, ...]:
     return found
 
 
+def file(value: Any) -> Path:
+    return files(path(value))[0]
+
+
 def existing(value: Any) -> Path:
     return paths(path(value))[0]
 
@@ -155,7 +159,7 @@ def assignments(value: Any) -> list[tuple[str, Any]]:
 def dims(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         return tuple(f"{name}={','.join(map(str, many(item)))}" for name, item in value.items())
-    return tuple(map(str, many(value)))
+    return texts(value)
 
 
 def floats(value: Any) -> tuple[float, ...]:

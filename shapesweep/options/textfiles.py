@@ -33,11 +33,8 @@ def read_spec(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        hint = (
-            " Write Windows paths in 'single quotes', or with /."
-            if re.search(r"\\|hex|scape", str(error))
-            else ""
-        )
+        escape = re.search(r"\\|hex|scape", str(error))
+        hint = " Write Windows paths in 'single quotes', or with /." if escape else ""
         raise UsageError(f"{path} is not valid TOML: {error}.{hint}") from None
     options = {}
     for given, value in table.items():
@@ -45,9 +42,7 @@ def read_spec(path: Path) -> dict[str, Any]:
         if name not in ABOUT:
             raise unknown(f"key in {path}:", given, ABOUT)
         if ABOUT[name].path:
-            value = (
-                [_beside(path, each) for each in value] if isinstance(value, list) else _beside(path, value)
-            )
+            value = _beside(path, value)
         options[name] = _flat(value) if isinstance(value, dict) else value
     return options
 
@@ -61,6 +56,9 @@ def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _beside(spec: Path, value: Any) -> Any:
+    """A path or a list of them, taken as relative to the spec."""
+    if isinstance(value, list):
+        return [_beside(spec, each) for each in value]
     if not isinstance(value, str):
         return value
     if re.search(r"[\x00-\x1f]", value):

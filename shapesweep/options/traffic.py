@@ -23,6 +23,7 @@ _COUNTS = re.compile(
     r"n|cnt|counts|weight|share|percent|freq(uency)?|qty|quantity|total"
     r"|(n|num|total)?[ _]?(requests|calls|hits|occurrences)|request[ _]?count|count\W.*"
 )
+_NOT_WHOLE = "is not plainly a whole number. Write it in digits alone."
 
 
 def read_traffic(
@@ -34,11 +35,8 @@ def read_traffic(
     go into `untied`.
     """
     content, untied = read_text(path), Counter() if untied is None else untied
-    rows = (
-        _json_rows(path, content)
-        if re.match(r"(\s*#.*\n)*\s*{", content)
-        else _csv_rows(path, content, signature)
-    )
+    is_json = re.match(r"(\s*#.*\n)*\s*{", content)
+    rows = _json_rows(path, content) if is_json else _csv_rows(path, content, signature)
     counts: Counter[tuple[int, ...]] = Counter()
     axes = set(map(str.lower, signature.all_axes))
     for number, row in rows:
@@ -123,12 +121,8 @@ def _table(path: Path, content: str, delimiter: str, start: int, header: list[st
                 raise UsageError(
                     f"{where}: '{cell}' is a spreadsheet's error. Mend the cell, or delete the row."
                 )
-            if delimiter == ";" and re.fullmatch(
-                r"\+?[0-9]+,000", cell
-            ):  # Between these, a comma may be a point.
-                raise UsageError(
-                    f"{where}: '{cell}' is not plainly a whole number. Write it in digits alone."
-                )
+            if delimiter == ";" and re.fullmatch(r"\+?[0-9]+,000", cell):  # The comma may be a decimal one.
+                raise UsageError(f"{where}: '{cell}' {_NOT_WHOLE}")
         yield number, row
 
 
@@ -148,4 +142,4 @@ def _whole(given: object) -> int:
     found = re.fullmatch(r"\+?([0-9]{1,20}|[1-9][0-9]{0,2}([, '\u202f][0-9]{3})+)([.,]00?)?", cell)
     if found:
         return int(re.sub(r"\D", "", found[1]))
-    raise UsageError(f"'{cell}' is not plainly a whole number. Write it in digits alone.")
+    raise UsageError(f"'{cell}' {_NOT_WHOLE}")
