@@ -67,11 +67,12 @@ def _self_test(host: Host) -> dict[str, Any]:
 
 
 def _homes(package: str) -> set[str]:
+    """The folders in which a package is installed."""
     return {str(each.locate_file("")) for each in metadata.distributions(name=package)}
 
 
 def _clash() -> str:
-    """One in a venv only shadows the other in the system, which does no harm."""
+    """A warning if both ONNX Runtime packages share a folder. One in a venv may shadow the system's."""
     if not set.intersection(*map(_homes, _RUNTIMES)):
         return ""
     return (

@@ -38,6 +38,8 @@ def inspect(model: read.PathLike) -> dict[str, Any]:
         notes.append("No shape was found that the model accepts, so give your own.")
     if guessed := [f"'{name}'" for name, role in found.roles.items() if role.kind == "other"]:
         notes.append(f"The graph implies no range for {text.joined(guessed)}. Give --range or --inputs.")
+    for name, axes in (signature.placeholders or {}).items():
+        notes.append(f"{text.joined(axes)} are all named '{name}', so TensorRT forces them to be equal.")
     return {
         "model": str(model),
         "opset": found.opset,
@@ -60,10 +62,6 @@ def inspect(model: read.PathLike) -> dict[str, Any]:
         "risky_operators": [
             {"op": op, "count": count, "risk": risk} for (op, risk), count in look.risks.items()
         ],
-        "notes": notes
-        + [
-            f"{text.joined(axes)} are all named '{name}', so TensorRT forces them to be equal."
-            for name, axes in (signature.placeholders or {}).items()
-        ],
+        "notes": notes,
         "command": f"shapesweep run {shlex.quote(str(model))} {flag}".strip(),
     }

@@ -32,7 +32,8 @@ from shapesweep.sweep import compilers, lanes
 from shapesweep.sweep.services import Compiler
 
 PASS, FAIL, NOT_RUN, SKIPPED = "pass", "FAIL", "not run", "skipped"
-Outcome = tuple[str, str]
+Outcome = tuple[str, str]  # One of those four, and a detail.
+_Check = Callable[["_Bench"], Outcome]
 
 _MEMORY_EACH = 2 * 2**30
 _ROWS = [{"x": InputRange((1, 8), (2, 8), (4, 8))}, {"x": InputRange((5, 8), (8, 8), (16, 8))}]
@@ -97,10 +98,10 @@ class _Bench:
         trial = sweep.trials.iloc[0]
         if may_lack and trial.status == "build_failed":
             return SKIPPED, trial.message
-        if trial.status != ("built" if not self.runs else "inaccurate" if planted else "verified"):
-            return FAIL, ": ".join(
-                each for each in (trial.status, trial.message) if each and isinstance(each, str)
-            )
+        verdict = "inaccurate" if planted else "verified"
+        if trial.status != (verdict if self.runs else "built"):
+            message = trial.message if isinstance(trial.message, str) else ""
+            return FAIL, f"{trial.status}: {message}" if message else trial.status
         if not self.runs:
             return NOT_RUN, "built"
         detail = f"{trial.status}, error {trial.worst_error:.1e}"
@@ -139,11 +140,9 @@ class _Bench:
             if expect in said:
                 (code, said), expect = self._command(*words, expect), 0
         right = code == 2 and expect in said if isinstance(expect, str) else code == expect
-        return (
-            (PASS, ("verified", "not verified", "refused by name")[code])
-            if right
-            else (FAIL, f"exit {code}: {said}")
-        )
+        if not right:
+            return FAIL, f"exit {code}: {said}"
+        return PASS, ("verified", "not verified", "refused by name")[code]
 
     def example(self) -> Outcome:
         """`ship`, and the server that it writes."""
@@ -256,17 +255,17 @@ def _relu_is_right(compiler: Compiler, rows: int) -> bool:
     return np.array_equal(compiler.infer({"x": x})["y"], np.maximum(x, 0))
 
 
-def _checks(backend: lanes.Available) -> dict[str, Callable[[_Bench], Outcome]]:
-    def swept(entry: entries.Entry, **how: bool) -> Callable[[_Bench], Outcome]:
+def _checks(backend: lanes.Available) -> dict[str, _Check]:
+    def swept(entry: entries.Entry, **how: bool) -> _Check:
         return lambda bench: bench.sweep(entry, **how)
 
-    def precision(name: str) -> Callable[[_Bench], Outcome]:
+    def precision(name: str) -> _Check:
         if not (support := backend.capabilities.precisions[name]).typing:
             return lambda _: (SKIPPED, support.note)
         model, most = (_DENSE, "16x64") if name in ("int8", "fp8") else (_CONV, "4x16x16x16")
         return swept(_entry(model, max=most, precision=name))
 
-    def flagged(*names: str, **how: Any) -> Callable[[_Bench], Outcome]:
+    def flagged(*names: str, **how: Any) -> _Check:
         setting = "; ".join(f"config.set_flag(trt.BuilderFlag.{name})" for name in names)
         return partial(_Bench.verify, setting=setting, **how)
 

@@ -101,16 +101,14 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     The keywords are the options of `shapesweep run`, with underscores for hyphens. Raises UsageError
     for bad input and MachineError for what this machine cannot do. An interrupt saves results first.
     """
-    layers = [
-        textfiles.read_spec(read.option("spec", read.path, spec)) if spec else {},
-        {"model": model, **options},
-    ]
-    chosen = Options.of(*layers)
+    from_spec = textfiles.read_spec(read.option("spec", read.path, spec)) if spec else {}
+    given = {"model": model, **options}
+    chosen = Options.of(from_spec, given)
     like = journal.history(chosen.like) if chosen.like else None
     if like:  # The backend and its options are what is being compared.
         usual = any(lane.unasked for lane in like.plan.lanes)
         swept = {} if usual else {"precision": [lane.precision for lane in like.plan.lanes]}
-        chosen = Options.of(swept, of_kinds(like.plan.options, "shapes", "data"), *layers)
+        chosen = Options.of(swept, of_kinds(like.plan.options, "shapes", "data"), from_spec, given)
         # A run of whole profiles stores `grid` as exact, although it asked the builder for its rule.
         if any(rule.confirmed or rule.accepted for rule in like.plan.builder_rules.values()):
             chosen = replace(chosen, asks_builder=True)
@@ -118,7 +116,7 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
         from shapesweep.inputs import info
         from shapesweep.sweep import running
 
-        flags = Options.of({**layers[1], "model": chosen.model})
+        flags = Options.of({**options, "model": chosen.model})
         if (flags.min or flags.max) and chosen.dim != flags.dim:
             moved = precedence.moved_ends(info.read(chosen.model).signature, chosen, flags)
             chosen = replace(chosen, dim=chosen.dim + moved)
@@ -136,12 +134,12 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
 def _warmed(options: Options) -> Launcher:
     """The fork servers start first, so that their imports pass beside the parent's own."""
     launcher = Launcher()
-    if options.dry_run or not os.path.exists(
-        options.folder / journal.NAME
-    ):  # One that resumes may need no reference.
+    resumes = os.path.exists(options.folder / journal.NAME)
+    if options.dry_run or not resumes:  # One that resumes may need no reference.
         host.warm(launcher, Reference)
-    for backend in [] if options.dry_run or options.ray else compilers.likely(options.backend):
-        compilers.warm(launcher, backend)
+    if not (options.dry_run or options.ray):
+        for backend in compilers.likely(options.backend):
+            compilers.warm(launcher, backend)
     return launcher
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import importlib
-import pkgutil
 import re
 import signal
 import sys
@@ -14,12 +13,13 @@ from typing import Annotated
 import typer
 
 from shapesweep import __version__
-from shapesweep.cli import commands, output
+from shapesweep.cli import output
 from shapesweep.cli.grouping import GroupedOptions
 from shapesweep.cli.profile_groups import grouped
 from shapesweep.errors import ShapesweepError, UsageError
 
-_ORDER = (
+# The modules of `commands/`, in the order of the help.
+_COMMANDS = (
     "run",
     "inspect",
     "show",
@@ -63,8 +63,8 @@ def _options(
     pass
 
 
-for _name in sorted((module.name for module in pkgutil.iter_modules(commands.__path__)), key=_ORDER.index):
-    app.command(_name, cls=GroupedOptions)(importlib.import_module(f"{commands.__name__}.{_name}").command)
+for _name in _COMMANDS:
+    app.command(_name, cls=GroupedOptions)(importlib.import_module(f"{__name__}.commands.{_name}").command)
 
 
 def gathered(arguments: list[str]) -> list[str]:
@@ -77,10 +77,9 @@ def gathered(arguments: list[str]) -> list[str]:
         elif flag and not has_value:
             has_value = True
         elif flag and _MORE_SHAPE.fullmatch(word):
-            unfinished = re.search(r"[,\[(xX\u00d7]$", result[-1]) or (
-                word[0] in "])xX\u00d7" and ":" not in word
-            )
-            if flag != "--shape" or unfinished:
+            left_open = re.search(r"[,\[(xX\u00d7]$", result[-1])
+            continues = word[0] in "])xX\u00d7" and ":" not in word
+            if flag != "--shape" or left_open or continues:
                 result[-1] += f" {word}"
                 continue
             result.append(flag)

@@ -25,8 +25,14 @@ _PANELS = {
 }
 
 
-def panel(name: str) -> str:
+def _panel(name: str) -> str:
     return _PANELS["everyday" if name in _EVERYDAY else ABOUT[name].kind]
+
+
+def _all_flags() -> list[str]:
+    """The options that have a flag, in the order of the help."""
+    rest = [name for name, about in ABOUT.items() if about.help and name not in _EVERYDAY]
+    return [*_EVERYDAY, *sorted(rest, key=lambda name: list(_PANELS.values()).index(_panel(name)))]
 
 
 def with_options(*names: str) -> Callable[[Command], Command]:
@@ -39,7 +45,7 @@ def with_options(*names: str) -> Callable[[Command], Command]:
             help=about.help,
             metavar=about.metavar,
             show_default=False,
-            rich_help_panel=None if names else panel(name),
+            rich_help_panel=None if names else _panel(name),
         )
         default = False if about.typed is bool else None
         return inspect.Parameter(
@@ -48,25 +54,16 @@ def with_options(*names: str) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command, eval_str=True).parameters.values()
-        added = names or sorted(
-            (name for name, about in ABOUT.items() if about.help),
-            key=lambda name: (
-                list(_PANELS.values()).index(panel(name)),
-                name in _EVERYDAY and _EVERYDAY.index(name),
-            ),
-        )
+        added = names or _all_flags()
 
         @functools.wraps(command)
         def wrapper(**given: Any) -> None:
-            values = {name: given.pop(name) for name in added}
-            options = {
-                name: each
-                for name, each in values.items()
-                if each is not False and each not in (None, [], ())
-            }
-            if "cache" in options:  # Its flag turns it off.
-                options["cache"] = False
-            command(**given, **options)
+            for name in added:
+                if given[name] is False or given[name] in (None, [], ()):
+                    del given[name]
+            if "cache" in given:  # Its flag is --no-cache.
+                given["cache"] = False
+            command(**given)
 
         wrapper.__signature__ = inspect.Signature([*own, *map(parameter, added)])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {}

@@ -13,8 +13,11 @@ import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else on stdout.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, such as results/model.")]
-Precision = Annotated[str | None, typer.Option(help="Only this precision.")]
-Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
+Precision = Annotated[str | None, typer.Option(metavar="NAME", help="Only this precision.")]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Only this backend.")]
+Trial = Annotated[
+    str | None, typer.Argument(metavar="[TRIAL]", help="A trial's id, or its start. Default: the worst.")
+]
 AcceptBuilt = Annotated[
     bool, typer.Option("--accept-built", help="Accept an engine that built and never ran.")
 ]
@@ -38,18 +41,21 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def finish(result: Any, ok: bool = True) -> NoReturn:
-    """Prints text as it is and anything else as JSON, then exits with 0 or 1."""
+def show(result: Any) -> None:
+    """Prints text as it is, and anything else as JSON."""
     from shapesweep.shapes.text import printable
 
+    shown = (
+        printable(result) if isinstance(result, str) else json.dumps(_finite(result), indent=2, default=str)
+    )
+    encoding = sys.stdout.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def finish(result: Any, ok: bool = True) -> NoReturn:
+    """Prints the result, then exits with 0 or 1."""
     if result != "":
-        shown = (
-            printable(result)
-            if isinstance(result, str)
-            else json.dumps(_finite(result), indent=2, default=str)
-        )
-        encoding = sys.stdout.encoding or "utf-8"
-        print(shown.encode(encoding, "backslashreplace").decode(encoding))
+        show(result)
     raise typer.Exit(0 if ok else 1)
 
 

@@ -8,7 +8,10 @@ from shapesweep.cli import output
 def command(
     run: output.RunFolder,
     shape: Annotated[
-        list[str], typer.Option(help="A shape to ask about, such as 2x3x600x600. Takes several.")
+        list[str],
+        typer.Option(
+            "--shape", metavar="SHAPE", help="A shape to ask about, such as 2x3x600x600. Takes several."
+        ),
     ],
     precision: output.Precision = None,
     backend: output.Backend = None,
@@ -25,9 +28,10 @@ def command(
     safe = safe_ranges(run)
     verdicts = [safe.check(each, precision, backend, accept_built) for each in shape]
     rows: list[dict[str, Any]] = [dict(vars(each)) for each in verdicts]
-    findings = findings_behind(run, safe) if why else None
-    for row, asked in zip(rows, shape if why else (), strict=False):
-        row["why"] = reasons.of(safe, findings, asked, precision, backend)
+    if why:
+        findings = findings_behind(run, safe)
+        for row, asked in zip(rows, shape, strict=True):
+            row["why"] = reasons.of(safe, findings, asked, precision, backend)
     if remark := coverage.absence(safe):
         output.remark(remark)
     if any(each.verdict == "builds" and not each for each in verdicts):

@@ -25,7 +25,7 @@ def _option(help: str, metavar: str | None = None) -> Any:
     "timeout",
 )
 def command(
-    model: Annotated[Path, typer.Argument(help="The ONNX file.", metavar="MODEL")],
+    model: Annotated[Path, typer.Argument(help="An ONNX file.", metavar="MODEL")],
     inputs: Annotated[
         list[str],
         _option("The input that was meant: .npy, .npz, an image, raw bytes or numbers.", "[NAME=]FILE"),

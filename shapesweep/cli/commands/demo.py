@@ -17,9 +17,9 @@ def command(
     planted: Annotated[
         bool, typer.Option("--planted", help="Sweep a copy with the fault planted, against the original.")
     ] = False,
-    backend: Annotated[list[str] | None, typer.Option(help="As for run.")] = None,
-    target: Annotated[str | None, typer.Option(help="As for run.")] = None,
-    precision: Annotated[list[str] | None, typer.Option(help="As for run.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(metavar="NAME", help="As for `run`.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="NAME", help="As for `run`.")] = None,
+    precision: Annotated[list[str] | None, typer.Option(metavar="NAME", help="As for `run`.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: results/demo-<name>.")] = None,
     write: Annotated[
         Path | None,

@@ -11,7 +11,9 @@ def command(
     run_b: Annotated[Path, typer.Argument(metavar="RUN_B", help="The run to judge against it.")],
     precision: output.Precision = None,
     backend: Annotated[str | None, typer.Option(help="Only this backend; or A's and B's, as a,b.")] = None,
-    tolerance: Annotated[list[str] | None, typer.Option(help="Judge both at this gate, not at A's.")] = None,
+    tolerance: Annotated[
+        list[str] | None, typer.Option(metavar="ERROR", help="Judge both at this gate, not at A's.")
+    ] = None,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 1 if anything could not be compared.")
     ] = False,

@@ -22,9 +22,12 @@ def command(
         output.finish(found, ok)
     lines = [*found["problems"], f"GPU: {found['gpu'] or 'none'}"]
     for each in found["backends"]:
-        state = "builds and runs" if each["runs"] else "builds only" if each["builds"] else "not available"
+        state = "builds only" if each["builds"] else "not available"
+        if each["runs"]:
+            state = "builds and runs"
         lines.append(f"{each['name']} {each['version'] or ''}".strip() + f": {state}")
-        lines += ([f"  {each['problem']}"] if each["problem"] else []) + _mend(each["remedy"])
+        if each["problem"]:
+            lines += [f"  {each['problem']}", *_mend(each["remedy"])]
     reference = found["reference"]
     lines.append(f"Reference on the CPU: {'works' if reference['cpu'] else 'does not work'}")
     lines.append(f"Reference on CUDA: {'works' if reference['cuda'] else reference['cuda_problem']}")

@@ -1,4 +1,3 @@
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -8,9 +7,7 @@ from shapesweep.cli import output
 
 def command(
     run: output.RunFolder,
-    trial: Annotated[
-        str | None, typer.Argument(help="A trial's id, or its start. Default: the worst.", metavar="[TRIAL]")
-    ] = None,
+    trial: output.Trial = None,
     max_builds: Annotated[int, typer.Option(help="New builds to make, at most.")] = 100,
     json: output.Json = False,
 ) -> None:
@@ -21,7 +18,6 @@ def command(
         result = explain(run, trial, max_builds=max_builds)
     except output.Interrupted as stop:
         if not json and (known := getattr(stop, "results", None)):
-            with suppress(typer.Exit):
-                output.finish(str(known))
+            output.show(str(known))
         raise
     output.finish(result.as_data() if json else str(result), result.ok)

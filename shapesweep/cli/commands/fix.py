@@ -7,9 +7,7 @@ from shapesweep.cli import output
 
 def command(
     run: output.RunFolder,
-    trial: Annotated[
-        str | None, typer.Argument(help="A trial's id, or its start. Default: the worst.", metavar="[TRIAL]")
-    ] = None,
+    trial: output.Trial = None,
     max_builds: Annotated[int, typer.Option(help="New builds for each search for nodes, at most.")] = 100,
     json: output.Json = False,
 ) -> None:

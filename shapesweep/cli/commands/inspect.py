@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,22 +17,23 @@ def command(model: Annotated[Path, typer.Argument(help="An ONNX file.")], json: 
         output.finish(found)
     lines = [f"{model}: opset {found['opset']}, {found['precision']}"]
     for side in ("inputs", "outputs"):
-        lines.append(side.capitalize())
-        alike: dict[object, list[dict[str, Any]]] = {}
-        for each in found[side]:
-            alike.setdefault((re.sub(r"\d+", "", each["name"]), each["dtype"], *each["shape"]), []).append(
-                each
-            )
-        for each, *more in (part for own in alike.values() for part in ([own] if own[2:] else zip(own))):
-            role = "" if each.get("role", "normal") in ("normal", "other") else f"  ({each['role']})"
-            if more:
-                role += f", and {len(more)} more like it"
-            lines.append(
-                f"  {each['name']}  {each['dtype']}  {' x '.join(map(str, each['shape'])) or 'scalar'}{role}"
-            )
+        lines += [side.capitalize(), *_tensor_lines(found[side])]
     lines.append(f"Axes: {', '.join(found['axes']) or 'none, as the model is static'}")
     if found["risky_operators"]:
         lines.append("Risky operators")
     lines += ["  {op} ({count}): {risk}".format(**each) for each in found["risky_operators"]]
     sizes = ", with your own sizes in place of these" if found["axes"] else ""
     output.finish("\n".join([*lines, *found["notes"], f"Start from this{sizes}:", f"  {found['command']}"]))
+
+
+def _tensor_lines(tensors: list[dict[str, Any]]) -> Iterator[str]:
+    """Three or more that differ only in the digits of their names, as a KV cache's do, share a line."""
+    alike: dict[object, list[dict[str, Any]]] = {}
+    for each in tensors:
+        alike.setdefault((re.sub(r"\d+", "", each["name"]), each["dtype"], *each["shape"]), []).append(each)
+    for group in alike.values():
+        more = f", and {len(group) - 1} more like it" if len(group) > 2 else ""
+        for each in group[:1] if more else group:
+            role = "" if each.get("role", "normal") in ("normal", "other") else f"  ({each['role']})"
+            shape = " x ".join(map(str, each["shape"])) or "scalar"
+            yield f"  {each['name']}  {each['dtype']}  {shape}{role}{more}"

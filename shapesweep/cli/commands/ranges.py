@@ -35,18 +35,17 @@ def command(
     if format is None and not command:
         lines = []
         for target in targets:
-            share = (
-                f"{text.percent(target.coverage)} of the working shapes"
-                if target.profiles
-                else "no safe profile"
-            )
+            share = "no safe profile"
+            if target.profiles:
+                share = f"{text.percent(target.coverage)} of the working shapes"
             lines.append(f"{target.precision} on {target.backend}: {share}")
             for each in target.profiles:
                 state = "verified" if each.verified else "built, accuracy not checked"
                 state += "".join(f", only with {own}" for own in (safe.fixed_flags, each.values) if own)
                 lines.append(f"  {text.span_text(signature, *each.profile.box)} ({state})")
                 lines.append(f"    {snippets.flags(signature, each.profile)}")
-                lines += [f"    {words}" for words in [coverage.strength(each)] if words]
+                if strength := coverage.strength(each):
+                    lines.append(f"    {strength}")
             lines += [f"  {words}" for words in coverage.cautions(signature, target)]
         output.finish("\n".join([*lines, *rules.holes(safe, targets)]), bool(usable))
     # Profiles of several precisions in one list could be pasted with the wrong one.
@@ -65,11 +64,8 @@ def command(
         output.remark(
             f"For {target.precision} on {target.backend}. Choose another with --precision or --backend."
         )
-    gone = (
-        ""
-        if build.model.exists() or not target.converted
-        else " It is gone, and the same sweep writes it again."
-    )
+    deleted = target.converted and not build.model.exists()
+    gone = " It is gone, and the same sweep writes it again." if deleted else ""
     output.remark(f"The model that was tested in {target.precision} is {build.model}.{gone}")
     if not all(each.verified for each in target.profiles):
         output.remark("Built only: accuracy was not checked.")

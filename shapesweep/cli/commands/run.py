@@ -1,4 +1,3 @@
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +11,9 @@ from shapesweep.cli.flags import with_options
 @with_options()
 def command(
     model: Annotated[Path | None, typer.Argument(help="An ONNX file.", metavar="MODEL")] = None,
-    spec: Annotated[Path | None, typer.Option(help="A TOML file of these options. Flags win.")] = None,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file of these options. Flags win.")
+    ] = None,
     json: output.Json = False,
     **options: Any,
 ) -> None:
@@ -23,7 +24,6 @@ def command(
         result = shapesweep.run(model, spec=spec, **options)
     except output.Interrupted as stop:
         if not json and (known := getattr(stop, "results", None)):
-            with suppress(typer.Exit):
-                report(shapesweep.Sweep(*known), as_json=False)
+            output.show(str(shapesweep.Sweep(*known)))
         raise
     report(result, json)

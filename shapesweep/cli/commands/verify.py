@@ -37,7 +37,7 @@ def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="The ONNX file that it was built from.")],
     engine: Annotated[Path, typer.Argument(metavar="ENGINE", help="A TensorRT engine.")],
     precision: Annotated[
-        str | None, typer.Option(help="The engine's, which sets its noise. Default: fp32.")
+        str | None, typer.Option(help="The engine's precision, which sets the gate. Default: fp32.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder. Default: results/<engine name>-verify.")
