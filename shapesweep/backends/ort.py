@@ -60,9 +60,8 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not optimise:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.execution_order = (
-                ort.ExecutionOrder.PRIORITY_BASED
-            )  # As in the file. The default goes depth first.
+            # The order of the file. The default goes depth first.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         self._run_options = ort.RunOptions()
         self._run_options.log_severity_level = 4
         if memory and not cuda:

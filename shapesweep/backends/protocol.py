@@ -88,9 +88,8 @@ class Capabilities:
     options: tuple[str, ...] = ()  # The fields of BuildOptions that it reads.
     ignores_profiles: bool = False  # Every profile gives the same engine.
     joins_profiles: bool = False  # It is a JoiningBackend, and its engines are JointEngines.
-    also_default: tuple[
-        str, ...
-    ] = ()  # Precisions to sweep beside fp32 and fp16, which decide no verdict unasked.
+    # Precisions to sweep beside fp32 and fp16. They decide no verdict unless the user asks for them.
+    also_default: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

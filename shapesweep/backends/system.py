@@ -75,9 +75,8 @@ def tensorrt_remedy() -> str:
     if _in_base_python():
         python = getattr(sys, "_base_executable", "python3")
         return _line(python, "-m", "venv", "--system-site-packages", "--without-pip", sys.prefix)
-    if (
-        is_jetson()
-    ):  # NVIDIA's wheels do not serve it, and JetPack's bindings are for the system's Python alone.
+    # NVIDIA's wheels do not serve a Jetson, and JetPack's bindings are for the system's Python alone.
+    if is_jetson():
         return (
             "sudo apt install python3-libnvinfer && /usr/bin/python3 -m venv --system-site-packages ~/shapesweep-env"
             "  # then install shapesweep there"
@@ -85,9 +84,8 @@ def tensorrt_remedy() -> str:
     found = re.search(r"\.so\.((\d+)\.\d+)", str(_library()))
     cuda = driver_cuda()
     old_driver = cuda in (11, 12) and (not found or int(found[2]) >= 10)  # TensorRT 8 has one package.
-    return pip(
-        "install", "tensorrt" + (f"-cu{cuda}" if old_driver else "") + (f"=={found[1]}.*" if found else "")
-    )
+    package = f"tensorrt-cu{cuda}" if old_driver else "tensorrt"
+    return pip("install", f"{package}=={found[1]}.*" if found else package)
 
 
 def hidden_tensorrt() -> str:

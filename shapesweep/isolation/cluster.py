@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,7 +78,7 @@ class Cluster:
             for path in paths:
                 if str(path) not in self._files:
                     with path.open("rb") as file:
-                        chunks = iter(lambda file=file: file.read(_CHUNK), b"")  # type: ignore[misc]
+                        chunks = iter(partial(file.read, _CHUNK), b"")
                         self._files[str(path)] = [self._ray.put(chunk) for chunk in chunks]
 
     def agree_on(self, describe: Callable[[str], tuple[str, S]], notes: list[str]) -> S:

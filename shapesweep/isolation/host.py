@@ -76,10 +76,11 @@ class Host:
         self.devices = visible_devices(devices)
         self.launcher = launcher or Launcher()
         self.trials = Semaphore(self.launcher.stopped, jobs or self.cpus)
+        # For each GPU: the calls that run on it, the engines that are loaded on it, and the builders at work.
         self.gpus = {device: Semaphore(self.launcher.stopped) for device in self.devices}
         self.residents = {device: Semaphore(self.launcher.stopped) for device in self.devices}
-        self.peak_device_memory = 0
         self.builders = {device: Semaphore(self.launcher.stopped) for device in self.devices}
+        self.peak_device_memory = 0
         self.watch = Watch()
         self._load: Counter[str | None] = Counter()
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ from shapesweep.isolation.workers import Stopped
 
 
 class GaveUp(Exception):
-    """What waited for its turn no longer wants it."""
+    """The caller's `give_up` ended its wait."""
 
 
 class Semaphore:

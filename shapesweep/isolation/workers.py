@@ -177,6 +177,8 @@ class Launcher:
 
 
 class _Calls:
+    """Stands in for a service: `calls.build(...)` becomes `call("build", ...)`."""
+
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
 
@@ -263,9 +265,8 @@ class Worker(Generic[S]):
                 progress.unlink()
                 deadline = time.monotonic() + timeout
             if time.monotonic() >= deadline and not silent_since:
-                raise self._ended(
-                    Failure(stage, "timeout", (f"Stage '{stage}' took more than {timeout:g} s.",))
-                )
+                words = f"Stage '{stage}' took more than {timeout:g} s."
+                raise self._ended(Failure(stage, "timeout", (words,)))
             if (used := self._memory()) > self._launcher.memory_limit:
                 words = f"Stopped at {used / 2**30:.1f} GiB, as the host was about to run out of memory."
                 raise self._ended(Failure(stage, "memory", (words,)))
@@ -282,14 +283,15 @@ class Worker(Generic[S]):
 
     def _death(self, stage: Stage, code: int | None) -> Failed:
         name = {-each.value: each.name for each in signal.Signals}.get(code or 0, "")
-        how = f"was killed by {name}" if name else "vanished" if code is None else f"exited with code {code}"
+        how = "vanished" if code is None else f"exited with code {code}"
+        if name:
+            how = f"was killed by {name}"
         with self._log.open("rb") as file:
             file.seek(max(self._offset, self._log.stat().st_size - 8192))
             said = file.read().decode(errors="replace").split("Fatal Python error")[0].strip().splitlines()
         last = [line for line in said[-3:] if not line.startswith(("[W]", "#"))]
-        return self._ended(
-            Failure(stage, "crashed", (f"The process {how} during stage '{stage}'.", *last), name)
-        )
+        words = f"The process {how} during stage '{stage}'."
+        return self._ended(Failure(stage, "crashed", (words, *last), name))
 
     def _ended(self, failure: Failure) -> Failed:
         self.close()

@@ -112,14 +112,8 @@ class Network:
     def library(self, sizes: Sizes | None, by_value: tuple[str, ...]) -> Iterator[Path]:
         """The file of a compiled library, which may go when the block ends."""
         stat = self.path.stat()
-        identity = (
-            str(self.path),
-            stat.st_mtime_ns,
-            stat.st_size,
-            self._task.options.target,
-            sizes,
-            by_value,
-        )
+        target = self._task.options.target
+        identity = (str(self.path), stat.st_mtime_ns, stat.st_size, target, sizes, by_value)
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:24]
         with _scratch() as scratch:
             # Static libraries stay out of the cache: there is one for each shape, with all the weights.
@@ -127,9 +121,8 @@ class Network:
             path, partial = folder / f"{digest}.so", folder / f"{digest}-partial.so"
             with _refusing(), FileLock(folder / f"{digest}.lock"):
                 if not path.exists():
-                    tvm.compile(self.imported(sizes, by_value), _target(self._task)).export_library(
-                        str(partial)
-                    )
+                    compiled = tvm.compile(self.imported(sizes, by_value), _target(self._task))
+                    compiled.export_library(str(partial))
                     partial.replace(path)
             yield path
 

@@ -34,10 +34,8 @@ class TensorRT:
         self._script = BuilderScript(path) if (path := task.options.builder_script) else None
         self._builder: Any = None
         self._parser: Any = None  # It owns the network's weights, so it must outlive the build.
-        name, typing = (
-            "tensorrt-rtx" if self._library.rtx else "tensorrt",
-            self._precisions()[task.precision].typing,
-        )
+        name = "tensorrt-rtx" if self._library.rtx else "tensorrt"
+        typing = self._precisions()[task.precision].typing
         self._flags = flags.of(name, self._library.version, task.precision, typing)
 
     def capabilities(self) -> Capabilities:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ class TensorRTEngine:
         self._cache_file = task.cache / "kernels" if task.cache and library.rtx else None
         self._held: list[Any] = []  # What TensorRT points at without owning it.
         self._by_data: set[str] = set()  # Outputs whose size has ever waited on the data.
-        self._task = task
+        self._specialization = task.options.specialization
         self._configs: list[Any] = []
         self._cache: Any = None
         with library.listening():
@@ -43,9 +44,7 @@ class TensorRTEngine:
 
     def _new_contexts(self) -> dict[str, Any]:
         contexts = (
-            self._rtx_contexts(self._task)
-            if self._library.rtx
-            else {"": self._engine.create_execution_context()}
+            self._rtx_contexts() if self._library.rtx else {"": self._engine.create_execution_context()}
         )
         if None in contexts.values():
             raise self._library.refusal("The execution context could not be created.")
@@ -61,13 +60,11 @@ class TensorRTEngine:
                     raise self._library.refusal(f"The context refused profile {profile}.")
             self._device.wait()
 
-    def _rtx_contexts(self, task: Task) -> dict[str, Any]:
+    def _rtx_contexts(self) -> dict[str, Any]:
         """By default RTX answers with a fallback kernel, then a specialised one. Both must be right."""
         strategies = self._trt.DynamicShapesKernelSpecializationStrategy
         contexts = {}
-        for name in (
-            ("none", "eager") if task.options.specialization == "both" else (task.options.specialization,)
-        ):
+        for name in ("none", "eager") if self._specialization == "both" else (self._specialization,):
             config = self._engine.create_runtime_config()
             config.dynamic_shapes_kernel_specialization_strategy = getattr(strategies, name.upper())
             if self._cache is None:
@@ -107,7 +104,7 @@ class TensorRTEngine:
             array = np.asarray(feeds[name], self._dtype(name), order="C")
             if not context.set_input_shape(name, array.shape):
                 raise self._library.refusal(f"The engine refused the shape of '{name}'.")
-            self._point(context, name, array, lambda array=array: self._device.upload(array))  # type: ignore[misc]
+            self._point(context, name, array, partial(self._device.upload, array))
         if unset := context.infer_shapes():
             raise self._library.refusal(f"The engine has no shape for {', '.join(unset)}.")
         return {name: self._output(context, name) for name in self._outputs}
@@ -185,9 +182,9 @@ class TensorRTEngine:
 
     def _share_kernels(self) -> None:
         if self._cache_file and self._cache is not None:
-            partial = self._cache_file.with_suffix(f".{os.getpid()}")
-            partial.write_bytes(self._cache.serialize())
-            partial.replace(self._cache_file)
+            unfinished = self._cache_file.with_suffix(f".{os.getpid()}")
+            unfinished.write_bytes(self._cache.serialize())
+            unfinished.replace(self._cache_file)
 
     def close(self) -> None:
         self._share_kernels()

@@ -57,9 +57,8 @@ class Library:
 
             def log(self, severity: Any, message: str) -> None:
                 if told := _MEMORY.match(message):
-                    library.memory[told[1]] = max(
-                        int(told[2].replace(",", "")), library.memory.get(told[1], 0)
-                    )
+                    kind, size = told[1], int(told[2].replace(",", ""))
+                    library.memory[kind] = max(size, library.memory.get(kind, 0))
                 if int(severity) <= warning:
                     (library.warnings if int(severity) == warning else library.errors).append(message)
                     if not library.quiet:
