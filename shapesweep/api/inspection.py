@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import shlex
-from pathlib import Path
 from typing import Any
 
 from shapesweep.inputs import info
+from shapesweep.options import read
 from shapesweep.shapes import text
 from shapesweep.sweep import inspect_model
 
 _MOST_TIES = 4
 
 
-def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
+def inspect(model: read.PathLike) -> dict[str, Any]:
     """Inputs, axes, outputs, risky operators and a command to start from, at a shape that the model accepts."""
-    found = info.read(Path(model))
+    model = read.path(model)
+    found = info.read(model)
     look = inspect_model.look(found)
     signature = look.signature
     flag = text.template(signature, signature.sizes(look.largest)) if signature.axes else ""
@@ -38,6 +38,8 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
         notes.append("No shape was found that the model accepts, so give your own.")
     if guessed := [f"'{name}'" for name, role in found.roles.items() if role.kind == "other"]:
         notes.append(f"The graph implies no range for {text.joined(guessed)}. Give --range or --inputs.")
+    for name, axes in (signature.placeholders or {}).items():
+        notes.append(f"{text.joined(axes)} are all named '{name}', so TensorRT forces them to be equal.")
     return {
         "model": str(model),
         "opset": found.opset,
@@ -60,10 +62,6 @@ def inspect(model: str | os.PathLike[str]) -> dict[str, Any]:
         "risky_operators": [
             {"op": op, "count": count, "risk": risk} for (op, risk), count in look.risks.items()
         ],
-        "notes": notes
-        + [
-            f"{text.joined(axes)} are all named '{name}', so TensorRT forces them to be equal."
-            for name, axes in (signature.placeholders or {}).items()
-        ],
+        "notes": notes,
         "command": f"shapesweep run {shlex.quote(str(model))} {flag}".strip(),
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import importlib
-import pkgutil
 import re
 import signal
 import sys
@@ -14,12 +13,13 @@ from typing import Annotated
 import typer
 
 from shapesweep import __version__
-from shapesweep.cli import commands, output
+from shapesweep.cli import output
 from shapesweep.cli.grouping import GroupedOptions
 from shapesweep.cli.profile_groups import grouped
 from shapesweep.errors import ShapesweepError, UsageError
 
-_ORDER = (
+# The modules of `commands/`, in the order of the help.
+_COMMANDS = (
     "run",
     "inspect",
     "show",
@@ -34,6 +34,8 @@ _ORDER = (
     "doctor",
     "demo",
 )
+# A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _SHAPE_FLAG = re.compile(r"--(shape|(trt-)?(min|opt|max)(-shapes|Shapes)?)(=.*)?", re.DOTALL)
 _MORE_SHAPE = re.compile(
     r"(?!-).*:\s*([\[(].*|[0-9][0-9xX\u00d7,]*|scalar)|[\[(0-9][0-9xX\u00d7, \])]*|[xX\u00d7]", re.DOTALL
@@ -61,8 +63,8 @@ def _options(
     pass
 
 
-for _name in sorted((module.name for module in pkgutil.iter_modules(commands.__path__)), key=_ORDER.index):
-    app.command(_name, cls=GroupedOptions)(importlib.import_module(f"{commands.__name__}.{_name}").command)
+for _name in _COMMANDS:
+    app.command(_name, cls=GroupedOptions)(importlib.import_module(f"{__name__}.commands.{_name}").command)
 
 
 def gathered(arguments: list[str]) -> list[str]:
@@ -75,10 +77,9 @@ def gathered(arguments: list[str]) -> list[str]:
         elif flag and not has_value:
             has_value = True
         elif flag and _MORE_SHAPE.fullmatch(word):
-            unfinished = re.search(r"[,\[(xX\u00d7]$", result[-1]) or (
-                word[0] in "])xX\u00d7" and ":" not in word
-            )
-            if flag != "--shape" or unfinished:
+            left_open = re.search(r"[,\[(xX\u00d7]$", result[-1])
+            continues = word[0] in "])xX\u00d7" and ":" not in word
+            if flag != "--shape" or left_open or continues:
                 result[-1] += f" {word}"
                 continue
             result.append(flag)
@@ -97,8 +98,7 @@ def _refuse_precision_flags(arguments: list[str]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    # A scheduler's SIGTERM saves results just as Ctrl-C does, and so does SIGINT in a background job.
-    for each in (signal.SIGINT, signal.SIGTERM):
+    for each in _INTERRUPTS:
         signal.signal(each, output.interrupt)
     gc.set_threshold(100_000)  # A large journal is millions of objects, and none of them is garbage.
     as_json = "--json" in arguments
@@ -118,9 +118,8 @@ def main(arguments: list[str] | None = None) -> None:
             output.error_document(said(), 2)
         raise
     except Exception as error:
-        if (
-            signal.getsignal(signal.SIGINT) == signal.SIG_DFL
-        ):  # An import turned the interrupt into this error.
+        # An import can turn the interrupt into another error. `output.interrupt` has then reset its handler.
+        if signal.SIG_DFL in map(signal.getsignal, _INTERRUPTS):
             output.fail("Interrupted.", 130, as_json)
         # Python's own exit code, 1, would read as "done, and the answer is no".
         traceback.print_exc()

@@ -12,7 +12,7 @@ from shapesweep.isolation.workers import Stopped
 
 
 class GaveUp(Exception):
-    """What waited for its turn no longer wants it."""
+    """The caller's `give_up` ended its wait."""
 
 
 class Semaphore:
@@ -58,6 +58,9 @@ class Semaphore:
                     if give_up():
                         raise GaveUp
                     self._changed.wait(0.1)
+            except BaseException:
+                self._loners -= alone
+                raise
             finally:
                 self._waiting[priority] -= 1
                 self._changed.notify_all()
