@@ -28,8 +28,10 @@ Span = tuple[Shapes, Shapes, Shapes]  # A profile's min, opt and max.
 
 def _usual(found: Measurement, gate: Gate) -> float:
     """A gate that follows the noise lies much nearer to right engines than a fixed one does."""
-    allowed = gate.rule(found).gate or 0.0
-    return allowed * (0.2 if allowed == gate.limit(found.output) else 0.5)
+    allowed, limit = gate.rule(found).gate or 0.0, gate.limit(found.output) or 0.0
+    if found.noise and found.noise.share is None:  # Integers, where one flip more or less is chance.
+        allowed = max(allowed, limit)
+    return allowed * (0.2 if allowed == limit else 0.5)
 
 
 @dataclass(frozen=True)

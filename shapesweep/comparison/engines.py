@@ -69,7 +69,7 @@ def check_engine(scene: Scene, precision: str, engine: Path | None) -> EngineChe
 
 def _build(scene: Scene, backend: lanes.Available, precision: str, worker: Worker[Compiler]) -> Path:
     host, signature = scene.host, scene.model.signature
-    planned, _ = lanes.plan(backend, [precision], scene.model.native, "", [])
+    planned, _ = lanes.plan(backend, [precision], scene.model, "", [])
     if not planned:
         raise MachineError(f"{backend.name} cannot build in {precision}")
     source, engine = scene.model.path, host.scratch / f"{precision}.engine"

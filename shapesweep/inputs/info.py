@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from shapesweep.errors import UsageError
 from shapesweep.graphs import files, selections, skeleton, walking
-from shapesweep.graphs.precisions.native import native_precision
+from shapesweep.graphs.precisions.native import has_fp32, native_precision
 from shapesweep.graphs.rewrites.barriers import BARRIER
 from shapesweep.inputs import roles, uses
 from shapesweep.shapes.axes import Signature, Tensor, is_placeholder
@@ -39,6 +39,7 @@ class ModelInfo:
     nodes: Mapping[str, str]
     opset: int
     native: str | None
+    has_fp32: bool
     fixed: tuple[str, ...] = ()  # The outputs that depend on shapes alone.
     sigmoids: tuple[str, ...] = ()
     barriers: tuple[str, ...] = ()  # Outputs that only stop a fusion. They are not among `outputs`.
@@ -76,6 +77,7 @@ def read(path: Path) -> ModelInfo:
         },
         opset=walking.opset(model),
         native=native_precision(model),
+        has_fp32=has_fp32(model),
         fixed=selections.fixed_outputs(graph, [each.name for each in signature.inputs if not each.values]),
         sigmoids=selections.sigmoid_outputs(graph, index),
         comparisons=tuple(

@@ -137,9 +137,8 @@ class Gate:
         # An error above the limit is not excused by noise that is this precision's own doing.
         own_doing = found.error > limit and found.exact is not None and not self.blindness(found.exact)
         blind = blind or ("" if own_doing else self.blindness(noise))
-        if noise.share is None:  # Integers, where one flip more or less is chance.
-            allowed = max(limit, policy.LEAST_GATE * noise.size) if found.jumpy else limit
-            return blind, noise.error, allowed, needed(found) / allowed
+        if noise.share is None:
+            return blind, noise.error, *_flips(found, noise, limit)
         multiple = policy.GATE if blind else self.multiple(noise)
         # The cost of a swap among near-ties is in `peak`.
         swap = found.peak / max(PEAK_WEIGHT * limit, policy.GATE * noise.peak) if found.matched else 0.0
@@ -198,6 +197,8 @@ class Gate:
         """Whether it matters if the reference is at a tie. A tolerance may be dropped later, so that is left aside."""
         if not found.jumpy or found.jump is not None or found.nonfinite:
             return False
+        if found.noise and found.noise.share is None and needed(found) > policy.GATE * found.noise.size:
+            return True
         return replace(self, tolerances=Tolerances()).rule(found).rule in ("beyond", "broken")
 
     def output_status(self, found: Measurement) -> Status:
@@ -228,6 +229,17 @@ class Gate:
 
 def gravity(found: Measurement, ruling: Ruling) -> tuple[tuple[bool, ...], float]:
     return ruling.gravity, needed(found)
+
+
+def _flips(found: Measurement, noise: Noise, limit: float) -> tuple[float, float]:
+    """For integers: the share that may differ, and the error over that.
+
+    A few runs with rounding may flip nothing, so coarser runs tell how many can tip. One more than those may be
+    chance too, so any share up to the limit is no worse than doubtful.
+    """
+    most = max(limit, policy.LEAST_GATE * noise.size) if found.jumpy else limit
+    allowed = most if found.jump is None else min(max(policy.GATE * noise.size, found.jump), most)
+    return allowed, max(needed(found) / most, min(needed(found) / max(allowed, 1e-300), policy.NEAR))
 
 
 def _over(ratios: Ratios, multiple: float) -> float:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 # --- The gate
 
-# The relative error that a precision may cost. Below fp32 no gate is wider. It is also the gate wherever noise is
-# no guide: for integers, and where the noise could not be measured.
+# The relative error that a precision may cost. Below fp32 no gate is wider. It is also the gate where the noise
+# could not be measured, and the widest for integers.
 LIMITS = {
     "fp32": 1e-2,
     "fp32-strict": 1e-3,

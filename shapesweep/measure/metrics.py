@@ -12,6 +12,9 @@ from shapesweep.store.trials import Measurement
 SHORT_ROW = 8  # Fewer numbers than this can all be near zero by chance.
 _FAINT_ROW = 0.01  # A row is never judged on a scale under this share of the whole output's.
 MASKED = 9e3  # Scores that a model has masked out sit at -10000 or beyond.
+_VARIATION = 900  # They lie this close together, though a mask was added to different scores.
+_FILLS = (1e4, 65504.0)  # What converters to fp16 clamp a mask to.
+_INFINITE = 1e30
 WORST = 1e9
 PEAK_WEIGHT = 2  # One element may be off by this many tolerances, of its row's largest.
 RANDOM = "not repeatable"  # Why an output proves nothing, if two runs of the reference differ.
@@ -89,7 +92,9 @@ def _integers(name: str, got: np.ndarray, want: np.ndarray, rounded: bool) -> Me
     # Buffers start with every bit set, and rounding does not explain that value.
     blank = 255 if got.dtype == np.uint8 else -1
     unwritten = 0 if blank in values.tolist() else int((got.astype(np.float64) == blank).sum())
-    return Measurement(name, share, max_abs=largest, nonfinite=unwritten)
+    # However few they are, flips do not take values to over twice the size of any right one.
+    reach, right = (max(float(np.nan_to_num(np.abs(a.astype(np.float64)).max())), 1.0) for a in (got, want))
+    return Measurement(name, share, max(reach / right - 2, 0.0), largest, nonfinite=unwritten)
 
 
 def _floats(name: str, got: np.ndarray, want: np.ndarray, typical: float) -> Measurement:
@@ -121,9 +126,9 @@ def _dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray, int, bool]:
-    """Zeroes what would drown the rest: non-finite values, which are counted, and masked-out scores.
+    """Takes out what would drown the rest. Also counts non-finite values, and says if a mask was lost.
 
-    Those need only be masked in both, since every precision has its own "minus infinity".
+    Scores at "minus infinity" need only be that in both, since every precision has its own.
     """
     kind = np.float64 if want.dtype == np.float64 else np.float32
     with np.errstate(all="ignore"):
@@ -131,12 +136,12 @@ def set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray
     magnitude = np.abs(want)
     if magnitude.max(initial=0) < MASKED and np.isfinite(got).all():
         return got, want, 0, False
-    masked = magnitude > 1e30
-    large = (magnitude >= MASKED) & ~masked
-    # A fill value stands far from everything else, and hardly varies. Large data does neither.
-    if large.any() and (magnitude < MASKED).any():
-        apart = magnitude[magnitude < MASKED].max() < MASKED / 20
-        masked |= large & bool(apart and np.ptp(magnitude[large]) < MASKED / 10 and (want[large] < 0).all())
+    masked = magnitude > _INFINITE
+    large, rest = (magnitude >= MASKED) & ~masked, magnitude[magnitude < MASKED]
+    # A fill value stands far from everything else, and hardly varies.
+    apart = large.any() and rest.size and rest.max() < MASKED / 20
+    if apart and np.ptp(magnitude[large]) < _VARIATION and (want[large] < 0).all():
+        got, want = _shrunk(got, want, large, float(np.sqrt(np.mean(rest**2))) or 1.0)
     agreed = (np.abs(got) >= MASKED) & (np.sign(got) == np.sign(want))
     broken = ~np.isfinite(got) & ~masked & ~np.isnan(want)
     aside = masked | broken | np.isnan(want)
@@ -146,6 +151,20 @@ def set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray
         int(broken.sum()),
         bool((masked & ~agreed).any()),
     )
+
+
+def _shrunk(
+    got: np.ndarray, want: np.ndarray, large: np.ndarray, size: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """With the `large` values scaled to `size`. They may be masked scores or real data, so they are still compared.
+
+    Another precision's fill in their place counts as equal.
+    """
+    filled = (got < -_INFINITE) & (want < _VARIATION - max(_FILLS))
+    for fill in _FILLS:
+        filled |= (np.abs(got + fill) < _VARIATION) & (np.abs(want + fill) >= _VARIATION)
+    scale = np.where(large, size / np.abs(want, where=large, out=np.ones_like(want)), 1).astype(want.dtype)
+    return np.where(large & filled, want, got) * scale, want * scale
 
 
 def _top1(name: str, got: np.ndarray, want: np.ndarray) -> float | None:

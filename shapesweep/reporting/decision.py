@@ -204,7 +204,7 @@ def memory(findings: Findings) -> Iterator[str]:
                 f"in {least.attempt.precision} up to {shape(signature, least.profile.max)}."
             )
     elif limit and target and not target.profiles[0].memory:
-        yield f"--memory has no effect, as {target.backend} does not tell what an engine takes."
+        yield f"--memory counts only inputs and outputs, as {target.backend} does not tell what an engine takes."
     if target and target.profiles[0].memory and findings.standing(target).lane.cannot_run:
         more = findings.by_id[target.profiles[0].trial].attempt.overhead_bytes
         words = "Memory is the builder's figure for weights and one context, with the inputs and outputs."

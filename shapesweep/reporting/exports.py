@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -89,4 +88,4 @@ def drop_wrong_files(findings: Findings, folder: Path) -> None:
     for lane in findings.plan.lanes:
         fault = culprits.of_lane(findings.plan, lane)
         if lane.converted and fault and fault.cause == "conversion":
-            shutil.rmtree((folder / lane.converted).parent, ignore_errors=True)
+            folders.drop_model((folder / lane.converted).parent)

@@ -17,6 +17,7 @@ from shapesweep.judge.trials import Trial
 from shapesweep.reporting import rules, snippets, wording
 from shapesweep.shapes import text
 from shapesweep.store.files import write_text
+from shapesweep.store.folders import check_junit
 
 # XML 1.0 cannot hold these at all, not even as entities.
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -26,12 +27,12 @@ _SHAPES = 10
 def write(findings: Findings, path: str | os.PathLike[str], strict: bool = False) -> None:
     """The `verdict` case fails when the run exits 1. An engine that was only built is skipped, not passed."""
     file = Path(path)
+    check_junit(file)
     document = render(findings, strict)
     try:
         if file.exists() and not file.is_file():  # A pipe or a device is written to, not replaced.
             file.write_text(document, encoding="utf-8")
         else:
-            file.parent.mkdir(parents=True, exist_ok=True)
             write_text(file.resolve(), document)
     except OSError as error:
         raise UsageError(f"Cannot write the JUnit file {file}: {error.strerror}.") from None

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -48,16 +48,20 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def check_writable(file: Path, option: str) -> None:
-    """For a file that is written when the sweep ends, which is too late to find out."""
+def check_junit(file: Path) -> None:
+    """It is written when the sweep ends, which is too late to find out. Only XML is replaced."""
     try:
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=file.parent).close()
+        elif file.is_file() and file.stat().st_size and file.suffix != ".xml":
+            with file.open("rb") as old:
+                if old.read(5) != b"<?xml":
+                    raise UsageError(f"--junit would replace {file}, which is not XML. Name another file.")
     except OSError as error:
-        raise UsageError(f"Cannot write {option} {file}: {error.strerror}.") from None
+        raise UsageError(f"Cannot write --junit {file}: {error.strerror}.") from None
     if file.is_dir():
-        raise UsageError(f"{option} takes a file, but {file} is a folder.")
+        raise UsageError(f"--junit takes a file, but {file} is a folder.")
 
 
 def drop_old_models(folder: Path, plan: Plan) -> None:
@@ -66,7 +70,15 @@ def drop_old_models(folder: Path, plan: Plan) -> None:
     for precision, name in current.items():
         for each in folder.glob(f"models/{precision}-{'[0-9a-f]' * 12}"):
             if each.name != name:
-                shutil.rmtree(each, ignore_errors=True)
+                drop_model(each)
+
+
+def drop_model(folder: Path) -> None:
+    """Deletes a model that a sweep wrote. An engine that the user built beside it stays."""
+    with suppress(OSError):
+        for name in ("model.onnx", "model.onnx.data"):
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
 
 
 def withdraw_answer(folder: Path) -> None:

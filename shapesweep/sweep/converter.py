@@ -67,9 +67,8 @@ class Converter:
         return calibration
 
     def _convert(self, lane: Lane, target: Path, log: Path | None) -> None:
-        # Written aside, since weights may make it two files that must appear together.
-        partial = Path(tempfile.mkdtemp(dir=self._host.scratch), target.parent.name)
-        partial.mkdir()
+        # Written aside and moved in after its weights, so that it is never seen in part.
+        partial = Path(tempfile.mkdtemp(dir=self._host.scratch))
         convolutions = ARITHMETICS[lane.yardstick.arithmetic].convolutions
         try:
             with self._host.worker(Files, log)() as worker:
@@ -81,9 +80,9 @@ class Converter:
                 self._unconvertible[lane.converted] = failure
             raise Failed(failure, fatal=True) from None
         self._host.watch.check()
-        target.parent.parent.mkdir(exist_ok=True)
-        shutil.rmtree(target.parent, ignore_errors=True)  # The file may have been moved out of it.
-        shutil.move(partial, target.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        for file in sorted(partial.iterdir(), key=lambda each: each.name == target.name):
+            shutil.move(file, target.with_name(file.name))
 
 
 def _is_whole(model: Path) -> bool:

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 from shapesweep.backends import system
 from shapesweep.backends.protocol import BuildOptions, Capabilities, Precision, Task
 from shapesweep.errors import MachineError
+from shapesweep.inputs.info import ModelInfo
 from shapesweep.isolation.host import Host
 from shapesweep.isolation.workers import Failed
 from shapesweep.judge import causes
@@ -138,12 +139,12 @@ def precisions(asked: Sequence[str], native: str | None) -> tuple[str, ...]:
 def plan(
     backend: Available,
     asked: Sequence[str],
-    native: str | None,
+    model: ModelInfo,
     cannot_run: str,
     notes: list[str],
 ) -> tuple[list[Lane], dict[str, str]]:
-    """Also gives why the backend cannot do the other precisions. `native` is the one that the model has."""
-    can = backend.capabilities
+    """Also gives why each of the other precisions cannot be swept."""
+    can, native = backend.capabilities, model.native
     if native:
         words = f"The model is already {native}, so it runs as it is and is judged as {native}."
         notes += [words] if words not in notes else []
@@ -156,9 +157,12 @@ def plan(
                 f"{precision} was not swept, as {backend.name} {can.version} cannot do it: {support.note}."
             )
             continue
+        converts = precision in _REWRITTEN and support.typing == "strong" and not native
+        if converts and not model.has_fp32:
+            lacking[precision] = f"{precision} was not swept, as the model has nothing in fp32 to convert."
+            continue
         if support.note:
             notes.append(f"{precision} on {backend.name}: {support.note}.")
-        converts = precision in _REWRITTEN and support.typing == "strong" and not native
         kind = support.arithmetic or arithmetic.usual(support.judged_as or precision, bool(can.gpu))
         lanes.append(
             Lane(

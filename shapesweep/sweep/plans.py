@@ -49,7 +49,7 @@ class PlanMaker:
         """Starts on the profile that the graph alone foretells. Until the plan is made, it is a sweep of its own."""
         prepared, options, journal, backend = self._rules.prepared, self._options, self._journal, backends[0]
         obstacle = "--build-only was given" if options.build_only else backend.capabilities.cannot_run
-        planned, _ = lanes.plan(backend, options.precision, prepared.model.native, obstacle, [])
+        planned, _ = lanes.plan(backend, options.precision, prepared.model, obstacle, [])
         lane = next((each for each in planned if not each.converted), None)
         if lane is None:
             return
@@ -225,7 +225,7 @@ class PlanMaker:
         not_swept: dict[str, str] = {}
         for backend, obstacle in zip(backends, obstacles, strict=True):
             own, lacking = lanes.plan(
-                backend, self._options.precision, self._rules.prepared.model.native, obstacle, self.notes
+                backend, self._options.precision, self._rules.prepared.model, obstacle, self.notes
             )
             if self._options.engine:  # It is judged by the noise of its precision, and nothing is converted.
                 own = [replace(lane, converted="") for lane in own]

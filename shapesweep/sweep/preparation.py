@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import shutil
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from shapesweep.shapes import cases, request, text
 from shapesweep.shapes.axes import Tie
 from shapesweep.shapes.request import Request
 from shapesweep.shapes.space import Space
-from shapesweep.store import ids
+from shapesweep.store import folders, ids
 from shapesweep.store.files import Watch
 from shapesweep.store.sweeps import METHOD
 from shapesweep.sweep import lanes, past_data
@@ -203,8 +202,8 @@ def _rewritten(
         for axis in prepared.request.signature.axes
         if (low := prepared.request.low(axis)) is not None
     }
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
+    folders.drop_model(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     with host.worker(Files)() as worker:
         changes = worker.service.rewrite(
             prepared.model.path, folder / "model.onnx", options.rewrite, list(prepared.renamed or ()), least

@@ -40,7 +40,7 @@ def run(
     """
     model, folder = preparation.check(options), options.folder
     if options.junit:
-        folders.check_writable(options.junit, "--junit")
+        folders.check_junit(options.junit)
     folders.check_ours(folder)
     with folders.locked(folder):
         journal = Journal(folder)

@@ -71,6 +71,14 @@ def test_masked_scores_neither_drown_a_fault_nor_raise_an_alarm(fill):
     assert not passes(changed(got, 99, 0), want)
 
 
+@pytest.mark.parametrize("level", [-1e4, -2e4, -1e5, -1e9])
+def test_large_values_beside_small_ones_are_compared(level):
+    want = changed(normal(8, 5), (..., 0), level + 50 * normal(8, seed=1))
+    assert passes(want * (1 + 1e-4 * normal(8, 5, seed=2)), want)
+    assert not any(passes(changed(want, (..., 0), want[:, 0] * each), want) for each in (0.95, 2.0, 4.0))
+    assert passes(changed(want, (..., 0), -np.inf), want) == (level < -65504)
+
+
 def test_a_useless_scale_lets_nothing_through():
     assert not passes(np.ones(3), np.zeros(3), typical={"y": np.nan})
 
@@ -86,6 +94,12 @@ def test_integers_are_exact_unless_they_come_from_a_threshold():
     flipped = changed(want, (0, 0), not want[0, 0])
     assert not passes(flipped, want)
     assert passes(flipped, want, THRESHOLD)
+
+
+def test_a_flip_gives_no_label_far_beyond_the_right_ones():
+    want = np.abs(3 * normal(128, 128)).astype(np.int64)
+    assert passes(changed(want, (0, 0), want.max() + 1), want, THRESHOLD)
+    assert not passes(changed(want, (0, 0), 777), want, THRESHOLD)
 
 
 def test_a_sparse_mask_that_comes_out_empty_is_wrong():

@@ -68,8 +68,17 @@ def test_the_xml_is_valid_whatever_the_names_hold():
 
 def test_a_path_that_cannot_be_written_is_a_usage_error():
     Path("folder").mkdir()
-    with pytest.raises(UsageError, match="Cannot write the JUnit file folder"):
+    with pytest.raises(UsageError, match="folder is a folder"):
         junit.write(Findings(mixed_history()), "folder")
+
+
+def test_only_xml_is_replaced():
+    Path("model.onnx").write_text("weights")
+    with pytest.raises(UsageError, match="not XML"):
+        junit.write(Findings(mixed_history()), "model.onnx")
+    assert Path("model.onnx").read_text() == "weights"
+    for _ in range(2):
+        junit.write(Findings(mixed_history()), "report")
 
 
 def test_markdown_keeps_names_as_text():

@@ -241,3 +241,25 @@ def test_a_filter_that_training_has_pruned_stays_at_zero_in_fp16():
     (trial,) = result.findings.trials
     # A larger spread would have each probe measure its own noise, at several times the cost.
     assert max(each.spread for probe in trial.attempt.probes for each in probe.measurements) < 0.05
+
+
+def test_a_model_with_nothing_in_fp32_has_no_fp16_to_fail():
+    g = Net()
+    x = g.input("x", ["n", 16], T.DOUBLE)
+    g.output(g.Mul(x, x), 2, dtype=T.DOUBLE)
+    result = shapesweep.run(save(g), max="4x16", progress=False, **ONE)
+    assert result.findings.wholly_verified and result.safe.check("2x16").verdict == "safe"
+    assert "fp16 was not swept" in prose(result)
+
+
+def test_an_engine_built_beside_a_converted_model_outlasts_it():
+    def revision(width):
+        g = Net()
+        g.output(g.dense(g.input("x", ["n", 16]), 16, width), 2)
+        result = sweep(save(g), max="4x16", precision="fp16", probes=2, **ONE)
+        return result.folder / result.safe.targets[0].converted
+
+    first = revision(8)
+    first.with_suffix(".engine").write_text("mine")
+    assert revision(4).exists() and not first.exists()
+    assert revision(8) == first and first.exists() and first.with_suffix(".engine").read_text() == "mine"

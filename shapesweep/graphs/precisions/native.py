@@ -54,6 +54,15 @@ def native_precision(model: ModelProto) -> str | None:
     return _majority((value.type.tensor_type.elem_type, 1) for value in model.graph.input)
 
 
+def has_fp32(model: ModelProto) -> bool:
+    """Whether any tensor is fp32, so that another precision would change something."""
+    index, nodes = Index(model.graph), list(all_nodes(model.graph))
+    types = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)}
+    types |= {tensor.data_type for tensor in index.constants.values()}
+    types |= {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
+    return TensorProto.FLOAT in types
+
+
 def _is_fp8(node: NodeProto, index: Index) -> bool:
     types = {tensor.data_type for name in node.input if (tensor := index.constant(name)) is not None}
     return "FP8" in node.op_type or bool(_FP8 & {*types, attribute(node, "output_dtype")})
