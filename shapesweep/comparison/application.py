@@ -181,7 +181,7 @@ class Application:
                 blind[name] = blind.get(name) or metrics.blindness(want)
                 if name in known:
                     known[name] = known[name].first(want.size)
-            got[name] = _unrounded(dump, wanted[name])
+            got[name] = dump.nearest_to(wanted[name])
         if any(dump.partial for dump in self._dumps.values()):
             expected = Expected(wanted, typical=expected.typical, blind=blind)
         found = noise.compare(got, expected, known, policy.SLICE_GATE, self._atol)
@@ -247,7 +247,7 @@ class Application:
             name = before.output
             with np.errstate(all="ignore"):
                 for each in misreads(self._dumps[name].values.ravel(), self._right.outputs[name]):
-                    got = _unrounded(replace(self._dumps[name], values=each.got), each.want)
+                    got = replace(self._dumps[name], values=each.got).nearest_to(each.want)
                     after = metrics.measure(name, got, each.want)
                     telling = not metrics.blindness(each.want) and each.want.any()
                     if telling and _passes([after], gate) and needed(after) <= _gap([before], gate) / _CLOSER:
@@ -258,14 +258,6 @@ class Application:
             for (kind, words), own in errors.items()
             if len(own) == len(wrong)
         ]
-
-
-def _unrounded(dump: dumps.Dump, want: np.ndarray) -> np.ndarray:
-    """Printed values, with what the printing rounded away forgiven."""
-    if not dump.step or dump.values.shape != want.shape or want.dtype.kind != "f":
-        return dump.values
-    with np.errstate(all="ignore"):
-        return dump.values + np.nan_to_num(np.clip(want - dump.values, -dump.step / 2, dump.step / 2))
 
 
 def _digest(feeds: Arrays) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import ml_dtypes
@@ -24,12 +24,30 @@ Arrays = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Dump:
-    """`values` have the output's shape, or are flat if `partial`. `step` is the rounding of printed ones."""
+    """`values` have the output's shape, or are flat if `partial`.
+
+    Printed ones were rounded to the nearest `step`, and to this many significant `digits`. 0 means neither.
+    """
 
     values: np.ndarray
     step: float = 0.0
+    digits: int = 0
     partial: bool = False
     note: str = ""
+
+    def nearest_to(self, want: np.ndarray) -> np.ndarray:
+        """The values, each moved towards `want` by as much as printing may have rounded away."""
+        if not (self.step or self.digits) or self.values.shape != want.shape or want.dtype.kind != "f":
+            return self.values
+        with np.errstate(all="ignore"):
+            last_digit = 10 ** (np.floor(np.log10(np.abs(self.values))) + 1 - self.digits)
+            steps = np.maximum(self.step, last_digit if self.digits else 0)
+            return self.values + np.nan_to_num(np.clip(want - self.values, -steps / 2, steps / 2))
+
+
+def _parsed(numbers: Sequence[str]) -> Dump:
+    values = np.array(list(map(float, numbers)))
+    return Dump(values, printed.finest_step(numbers), printed.significant_digits(numbers))
 
 
 def named(argument: str, names: Sequence[str], what: str) -> tuple[str, Path]:
@@ -74,7 +92,9 @@ def read_input(path: Path, tensor: Tensor, sizes: Mapping[str, int]) -> np.ndarr
     """Raw bytes in the input's own type, or printed numbers. One axis at most may be left out of `sizes`."""
     data = _bytes(path)
     if (text := _text(path, data)) is not None:
-        ways = [each.values for own in printed.readings(text, [tensor.name]).values() for each in own]
+        ways = [
+            _parsed(each).values for own in printed.readings(text, [tensor.name]).values() for each in own
+        ]
     else:
         ways = [] if len(data) % np.dtype(tensor.dtype).itemsize else [np.frombuffer(data, tensor.dtype)]
     shape = [sizes.get(dim, -1) if isinstance(dim, str) else dim for dim in tensor.dims]
@@ -127,7 +147,7 @@ def _read(path: Path, expected: Arrays, ragged: set[str], partial: bool) -> dict
     for name, ways in sections.items():
         takers = {name: expected[name]} if name else {n: a for n, a in expected.items() if n not in sections}
         if takers:  # Numbers before the first label are a log's own.
-            dumps |= _flat([Dump(each.values, each.step) for each in ways], takers, partial)
+            dumps |= _flat(list(map(_parsed, ways)), takers, partial)
     return dumps
 
 
@@ -162,11 +182,11 @@ def _flat(ways: Sequence[Dump], takers: Arrays, partial: bool) -> dict[str, Dump
         ends = np.cumsum([takers[name].size for name in names])
         if names and ends[-1] == way.values.size:
             parts = zip(names, np.split(way.values, ends[:-1]), strict=True)
-            return {n: Dump(part.reshape(takers[n].shape), way.step, note=way.note) for n, part in parts}
+            return {n: replace(way, values=part.reshape(takers[n].shape)) for n, part in parts}
     count = ways[0].values.size
     longer = [name for name, array in takers.items() if array.size > count]
     if partial and len(longer) == 1:
-        return {longer[0]: Dump(ways[0].values, ways[0].step, True, ways[0].note)}
+        return {longer[0]: replace(ways[0], partial=True)}
     raise _misfit(f"{count:,} values", takers, bool(longer))
 
 

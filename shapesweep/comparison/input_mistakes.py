@@ -63,6 +63,8 @@ class Pipeline:
                 image = each.edit(image) if each.stage == "pixels" else image
                 scale = each.edit if each.stage == "scaling" else scale
             tensor = scale(image) if self.channels_last else scale(image).transpose(0, 3, 1, 2)
+            if self.tensor.dtype.kind in "iu":
+                tensor = np.rint(tensor)
         for each in mistakes:
             tensor = each.edit(tensor) if each.stage == "tensor" else tensor
         return np.ascontiguousarray(tensor, self.tensor.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -35,12 +36,14 @@ def read(
                 raise UsageError(f"{path} does not say which input it is for. Give it as {names[0]}={path}.")
             name = name or names[0]
             array = dumps.read_input(path, recipe.signature.input(name), sizes)
-        elif name and name != path.stem and suffix == ".npy":
-            array = samples.load_array(path)
+        elif name and name != path.stem and suffix in (".npy", ".npz"):
+            arrays = list(samples.load_arrays(path).values())
+            array = arrays[0] if len(arrays) == 1 else None
         if array is not None:
-            # Saved under its name, so that it is checked like any other sample.
+            # Saved under its name, so that it is checked like any other sample. np.savez refuses the name `file`.
             path = scratch / f"{path.stem}.npz"
-            np.savez(path, **{name: samples.savable(array)})  # type: ignore[arg-type]
+            with zipfile.ZipFile(path, "w") as npz, npz.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, samples.savable(array))
         found = list(itertools.islice(samples.read(path, recipe, replace(pixels, flatten=False)), 2))
         if len(found) > 1 or found[0].keys() & feeds.keys():
             raise UsageError(

@@ -5,10 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import re
+import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from shapesweep.errors import UsageError
 
@@ -23,6 +21,7 @@ _DRESSING = re.compile(
 )
 _BRACKETED = re.compile(r'(?:^|[,;\t"])(\(\d[\d,]*\.\d+\))')  # As spreadsheets write negatives.
 _COMMENTS = ("# ", "//")
+_LEAST_DIGITS = 3  # Numbers with fewer significant digits are more likely exact than rounded.
 _SPELLINGS = {
     "true": "1",
     "false": "0",
@@ -35,14 +34,6 @@ _SPELLINGS = {
 Rows = list[list[str]]
 
 
-@dataclass(frozen=True)
-class Printed:
-    """`step` is the unit of the last decimal place, to which the values were rounded."""
-
-    values: np.ndarray
-    step: float
-
-
 def decoded(data: bytes) -> str | None:
     """None for bytes that are not UTF-8 text."""
     try:
@@ -52,7 +43,7 @@ def decoded(data: bytes) -> str | None:
     return None if re.search(r"[\x00-\x08\x0e-\x1f\x7f]", text) else text
 
 
-def readings(text: str, names: Sequence[str]) -> dict[str, list[Printed]]:
+def readings(text: str, names: Sequence[str]) -> dict[str, list[list[str]]]:
     """The numbers after each of these names, and under '' those after none.
 
     Each has one or more readings, for the caller to choose among by count: a comma may be a decimal
@@ -63,8 +54,8 @@ def readings(text: str, names: Sequence[str]) -> dict[str, list[Printed]]:
         ways = [_rows(lines, decimal_comma=False)]
         if not any("." in line for _, line in lines if not _is_title(_words(line, False))):
             ways.insert(0, _rows(lines, decimal_comma=True))
-        if own := [_printed(each) for rows in ways if rows for each in _without_indices(rows)]:
-            found[name] = own
+        if tables := [each for rows in ways if rows for each in _without_indices(rows)]:
+            found[name] = [[word for row in table for word in row] for table in tables]
     return found
 
 
@@ -167,13 +158,20 @@ def _without_indices(rows: Rows) -> Iterator[Rows]:
         yield body
 
 
-def _printed(rows: Rows) -> Printed:
-    words = [word for row in rows for word in row]
-    # Formats such as %g drop trailing zeros, so only the finest place says how values were rounded.
-    places = []
-    for word in words:
-        digits, _, exponent = word.lower().partition("e")
-        if "." in digits:
-            places.append(len(digits.partition(".")[2]) - int(exponent[:6] or 0))
-    step = 10.0 ** -min(max(places), 300) if places and max(places) > 0 else 0.0
-    return Printed(np.array(list(map(float, words))), step)
+def finest_step(numbers: Sequence[str]) -> float:
+    """The unit of the finest decimal place, or 0. Formats such as %g drop trailing zeros, so no other tells."""
+    places = 0
+    for number in numbers:
+        mantissa, _, exponent = number.lower().partition("e")
+        if "." in mantissa:
+            places = max(places, len(mantissa.partition(".")[2]) - int(exponent[:6] or 0))
+    return 10.0 ** -min(places, 300) if places else 0.0
+
+
+def significant_digits(numbers: Sequence[str]) -> int:
+    """How many a format such as %.3g or %.2e kept. 0 unless most numbers show all of them."""
+    mantissas = (re.sub(r"e.*|\D", "", number.lower()).lstrip("0") for number in numbers)
+    counts = [len(each) for each in mantissas if each]
+    if not counts or not any("." in number for number in numbers):
+        return 0
+    return max(counts) if statistics.median(counts) == max(counts) >= _LEAST_DIGITS else 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from PIL import Image
 
 from shapesweep import UsageError
@@ -206,3 +207,42 @@ def test_forms_of_dump(content):
 def test_dumps_that_do_not_fit_name_the_cause(content, cause):
     with pytest.raises(UsageError, match=cause):
         parsed(content)
+
+
+@pytest.mark.parametrize("form", ["%.3g", "%.2e"])
+def test_rounding_to_significant_digits_is_forgiven_and_no_more(form):
+    g = Net()
+    g.output(g.Softmax(g.input("x", ["n", 64])), 2)
+    path, x = save(g), 4 * np.random.default_rng(0).normal(size=(1, 64)).astype(np.float32)
+    np.save("x.npy", x)
+    for gain in (1, 1.02):
+        np.savetxt("y.txt", gain * infer(path, x=x)["y"], form)
+        assert compare(path, inputs="x.npy", outputs="y.txt", backend="onnxruntime").ok == (gain == 1)
+
+
+@pytest.mark.parametrize("content", ["1 20 0.25 0", "[1.0, 20.0, 0.25, 0.0]"])
+def test_a_few_round_values_do_not_pass_for_few_significant_digits(content):
+    g = Net()
+    g.output(g.Abs(g.input("x", [4])), 1)
+    np.save("x.npy", np.array([1, 20.4, 0.25, 0], np.float32))
+    Path("y.txt").write_text(content)
+    assert not compare(save(g), inputs="x.npy", outputs="y.txt", backend="onnxruntime").ok
+
+
+def test_a_mistake_in_an_image_of_bytes_is_reproduced_exactly():
+    g = Net()
+    x = g.Cast(g.input("x", ["n", "h", "w", 3], TensorProto.UINT8), to=TensorProto.FLOAT)
+    g.output(g.conv(g.Transpose(x, perm=[0, 3, 1, 2]), 3, 4), 4)
+    path, image = save(g), np.random.default_rng(0).integers(0, 256, (1, 20, 30, 3), np.uint8)
+    found = judged(path, {"x": image}, infer(path, x=image[:, ::-1].copy()), precision="fp32-strict")
+    assert [each.description for each in found.suspects] == ["the image is upside down"]
+
+
+def test_an_input_takes_the_name_that_it_is_given():
+    g = Net()
+    g.output(g.Sub(g.input("file", ["n", 4]), g.input("other", ["n", 4])), 2)
+    values = np.arange(4, dtype=np.float32)[None]
+    (3 * values).tofile("first.bin")
+    np.savez("second.npz", values)
+    np.save("y.npy", 2 * values)
+    assert compare(save(g), inputs=["file=first.bin", "other=second.npz"], outputs="y.npy").ok
