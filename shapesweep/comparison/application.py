@@ -13,12 +13,13 @@ import numpy as np
 
 from shapesweep.backends.protocol import Refusal
 from shapesweep.comparison import dumps, input_mistakes, intended_inputs
+from shapesweep.comparison.input_mistakes import Mistake, Pipeline
 from shapesweep.comparison.output_mistakes import misreads
 from shapesweep.comparison.results import Search, Suspect
 from shapesweep.errors import UsageError
 from shapesweep.inputs.data import Recipe, Sample
 from shapesweep.inputs.info import ModelInfo
-from shapesweep.inputs.samples import Pixels
+from shapesweep.inputs.samples import Pixels, savable
 from shapesweep.judge import policy
 from shapesweep.judge.gates import Gate
 from shapesweep.measure import metrics, noise
@@ -38,7 +39,7 @@ _EXACT = 1e-5  # Errors under this are all alike.
 _COARSE = 0.2  # Of an output's usual size: digits cut off above this leave too little to compare.
 
 Arrays = dict[str, np.ndarray]
-Attempt = tuple[Sequence[str], input_mistakes.Pipeline | None, Sequence[input_mistakes.Mistake]]
+Candidate = tuple[Mapping[str, Pipeline], Sequence[Mistake]]  # Mistakes, made alike in each of these inputs.
 
 
 class Application:
@@ -65,8 +66,9 @@ class Application:
                 for n, a in self._feeds.items()
             }
         )
-        for axis in (axis for axis, size in sizes.items() if self._sizes[axis] != size):
-            raise UsageError(f"--shape has {axis}={sizes[axis]}, but --inputs has {self._sizes[axis]}.")
+        for axis, size in sizes.items():
+            if self._sizes[axis] != size:
+                raise UsageError(f"--shape has {axis}={size}, but --inputs has {self._sizes[axis]}.")
         self._right = self._run(self._feeds, "right")
         return self._sizes, self._folder / "right"
 
@@ -105,18 +107,18 @@ class Application:
 
     def search(self, gate: Gate, seconds: float) -> Search:
         """The simplest mistakes that reproduce the output. Within the gate, the common ones are still tried."""
-        gap = _gap(self.measure(), gate)
-        wrong = not _passes(self.measure(), gate)
-        bound = gap / (_CLOSER if wrong else _CLOSER_WITHIN_GATE)
+        measured = self.measure()
+        wrong = not _passes(measured, gate)
+        bound = _gap(measured, gate) / (_CLOSER if wrong else _CLOSER_WITHIN_GATE)
         if bound < _EXACT and not wrong:
             return Search()
         deadline, tried, seen = time.monotonic() + seconds, 0, {_digest(self._feeds)}
         found = self._misread(gate) if wrong else []
-        for paired in (False, True) if wrong else (False,):
-            for names, way, each in self._attempts(paired):
+        for candidates in (self._singles(), self._pairs()):
+            for ways, mistakes in candidates:
                 if time.monotonic() > deadline:
                     return Search(_best(found), tried, f"--time-budget {seconds:g} ran out")
-                if (wrong or each[0].common) and (expected := self._mistaken(names, way, each, seen)):
+                if (wrong or mistakes[0].common) and (expected := self._mistaken(ways, mistakes, seen)):
                     tried += 1
                     measured = self._measure(expected)
                     if _gap(measured, gate) <= bound:  # Only a likely one is worth its own noise.
@@ -124,24 +126,21 @@ class Application:
                         measured = self._measure(expected, self._reference.noise_of(run, self._yardstick))
                     telling = any(gate.output_status(m) == "verified" for m in measured)
                     if telling and _passes(measured, gate) and (error := _gap(measured, gate)) <= bound:
-                        words = "; and ".join(mistake.words for mistake in each)
-                        found.append(Suspect(tuple(s.kind for s in each), ", ".join(names), words, error))
-            if found:
+                        words = "; and ".join(each.words for each in mistakes)
+                        found.append(Suspect(tuple(m.kind for m in mistakes), ", ".join(ways), words, error))
+            if found or not wrong:
                 break
         return Search(_best(found), tried)
 
     def invisible(self, gate: Gate) -> list[str]:
-        """Mistakes of order that this input cannot show, as a grey image cannot show BGR."""
-        hidden = {}
-        for names, way, (mistake,) in self._attempts(paired=False):
-            if mistake.common and mistake.kind in ("bgr", "layout") and mistake.kind not in hidden:
-                expected = self._mistaken(names, way, [mistake], set())
-                same = expected and _gap(self._measure(expected), gate) <= _gap(self.measure(), gate) + _EXACT
-                hidden[mistake.kind] = (
-                    mistake.words
-                    if same and self._feeds[names[0]].shape[3 if way and way.channels_last else 1] > 1
-                    else ""
-                )
+        """The mistakes of channels or layout that this input cannot show, as a grey image cannot show BGR."""
+        gap, hidden = _gap(self.measure(), gate), {}
+        for name, way in self._pipelines():
+            for mistake in input_mistakes.singles(way):
+                if mistake.common and mistake.kind in ("bgr", "layout") and mistake.kind not in hidden:
+                    expected = self._mistaken({name: way}, [mistake], set())
+                    same = expected and _gap(self._measure(expected), gate) <= gap + _EXACT
+                    hidden[mistake.kind] = mistake.words if same and way.channels > 1 else ""
         return list(filter(None, hidden.values()))
 
     def feeds(self) -> Arrays:
@@ -164,7 +163,7 @@ class Application:
 
     def _save(self, feeds: Arrays) -> dict[str, Path]:
         for name, array in feeds.items():
-            np.save(self._files[name], array if array.dtype.kind != "V" else array.astype(np.float32))
+            np.save(self._files[name], savable(array))
         return self._files
 
     def _run(self, feeds: Arrays, name: str) -> Expected:
@@ -187,50 +186,41 @@ class Application:
         found = noise.compare(got, expected, known, policy.SLICE_GATE, self._atol)
         return [each for each in found if each.output in got]
 
-    def _attempts(self, paired: bool) -> Iterator[Attempt]:
+    def _pipelines(self) -> Iterator[tuple[str, Pipeline]]:
+        """Each input that holds data, once for each way in which it may have been made."""
         for name, array in self._feeds.items():
             role = self._model.roles[name]
             if role.kind == "shape" or not array.size:
                 continue
-            ways = [input_mistakes.Pipeline(array)]
+            ways = []
             if role.kind == "image" and array.ndim == 4:
-                ways = (
-                    input_mistakes.pipelines(
-                        array, role.axes[0] == 1, self._pixels if array.dtype.kind == "f" else None
-                    )
-                    or ways
-                )
-            for way in ways:
-                for each in (
-                    input_mistakes.pairs(way)
-                    if paired
-                    else ((mistake,) for mistake in input_mistakes.singles(way))
-                ):
-                    yield [name], way, each
+                ways = input_mistakes.pipelines(array, role.axes[0] == 1, self._pixels)
+            for way in ways or [Pipeline(array)]:
+                yield name, way
+
+    def _singles(self) -> Iterator[Candidate]:
+        for name, way in self._pipelines():
+            for mistake in input_mistakes.singles(way):
+                yield {name: way}, [mistake]
         # One wrong typedef spoils every input of that type.
-        for dtype in () if paired else dict.fromkeys(array.dtype for array in self._feeds.values()):
-            names = [
-                n for n, a in self._feeds.items() if a.dtype == dtype and self._model.roles[n].kind != "shape"
-            ]
-            for mistake in (
-                input_mistakes.singles(input_mistakes.Pipeline(self._feeds[names[0]]))
-                if len(names) > 1
-                else ()
-            ):
-                yield names, None, [mistake]
+        data = {n: a for n, a in self._feeds.items() if self._model.roles[n].kind != "shape"}
+        for dtype in dict.fromkeys(array.dtype for array in data.values()):
+            alike = {name: Pipeline(array) for name, array in data.items() if array.dtype == dtype}
+            if len(alike) > 1:
+                for mistake in input_mistakes.singles(next(iter(alike.values()))):
+                    yield alike, [mistake]
+
+    def _pairs(self) -> Iterator[Candidate]:
+        for name, way in self._pipelines():
+            for pair in input_mistakes.pairs(way):
+                yield {name: way}, pair
 
     def _mistaken(
-        self,
-        names: Sequence[str],
-        way: input_mistakes.Pipeline | None,
-        each: Sequence[input_mistakes.Mistake],
-        seen: set[bytes],
+        self, ways: Mapping[str, Pipeline], mistakes: Sequence[Mistake], seen: set[bytes]
     ) -> Expected | None:
-        """None for inputs that were `seen` before, or that the model rejects."""
+        """The reference's outputs after these mistakes. None for inputs that were `seen`, or that it rejects."""
         with np.errstate(all="ignore"):
-            feeds = self._feeds | {
-                n: (way or input_mistakes.Pipeline(self._feeds[n])).mistaken(each) for n in names
-            }
+            feeds = self._feeds | {name: way.mistaken(mistakes) for name, way in ways.items()}
             if (digest := _digest(feeds)) in seen:
                 return None
             seen.add(digest)

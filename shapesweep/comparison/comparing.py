@@ -30,6 +30,7 @@ from shapesweep.shapes import text
 from shapesweep.store.trials import Measurement
 
 _SECONDS = 120.0
+_MEASURED = ("output", "error", "peak", "max_abs", "cosine", "nonfinite", "channel")
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,27 +57,16 @@ class Comparison:
             "reason": self.reason,
             "suspects": list(map(vars, self.suspects)),
             "precision": self.gate.precision,
-            "outputs": [
-                {"status": self.gate.output_status(each), "tolerance": self.gate.rule(each).gate}
-                | {"noise": self.gate.rule(each).noise}
-                | {
-                    name: getattr(each, name)
-                    for name in (
-                        "output",
-                        "error",
-                        "peak",
-                        "max_abs",
-                        "cosine",
-                        "nonfinite",
-                        "channel",
-                    )
-                }
-                for each in self.outputs
-            ],
+            "outputs": list(map(self._output_data, self.outputs)),
             "engines": list(map(vars, self.engines)),
             "slips_tried": self.slips_tried,
             "notes": list(self.notes),
         }
+
+    def _output_data(self, found: Measurement) -> dict[str, Any]:
+        ruling = self.gate.rule(found)
+        measured = {name: getattr(found, name) for name in _MEASURED}
+        return {"status": ruling.status, "tolerance": ruling.gate, "noise": ruling.noise, **measured}
 
     def __str__(self) -> str:
         lines = [f"{self.verdict}: {self.reason}"]
@@ -88,10 +78,14 @@ class Comparison:
         for each in self.outputs:
             broken = each.wrong_shape or (each.nonfinite and f"{each.nonfinite:,} values are NaN or infinite")
             found = str(broken or f"error {each.error:.1e}, largest difference {each.max_abs:.2g}")
-            found += "" if (noise := self.gate.rule(each).noise) is None else f", noise {noise:.1e}"
-            found += each.channel and f", off in {each.channel}"
-            lines.append(f"  {each.output}: {self.gate.output_status(each)} ({found})")
-        lines += ["", *self.notes] if self.notes else []
+            ruling = self.gate.rule(each)
+            if ruling.noise is not None:
+                found += f", noise {ruling.noise:.1e}"
+            if each.channel:
+                found += f", off in {each.channel}"
+            lines.append(f"  {each.output}: {ruling.status} ({found})")
+        if self.notes:
+            lines += ["", *self.notes]
         return "\n".join(
             textwrap.fill(line, 110, subsequent_indent="    ", break_on_hyphens=False) for line in lines
         )
@@ -125,9 +119,8 @@ def compare(
     stated = options.get("mean") is not None or options.get("std") is not None
     given, got = ([os.fspath(each) for each in read.many(files)] for files in (inputs, outputs))
     with ExitStack() as stack:
-        host = stack.enter_context(
-            closing(Host(Path(stack.enter_context(tempfile.TemporaryDirectory())), chosen.stage_seconds))
-        )
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        host = stack.enter_context(closing(Host(scratch, chosen.stage_seconds)))
         try:
             memory = psutil.virtual_memory().available // 2
             worker = stack.enter_context(
@@ -185,9 +178,9 @@ def _judge(scene: Scene, engine: Path | None, notes: list[str]) -> Comparison:
 
 
 def _caveats(verdict: str, search: Search, engines: list[EngineCheck]) -> list[str]:
-    notes = (
-        [f"Not every mistake was tried: {search.cut_short} after {search.tried}."] if search.cut_short else []
-    )
+    notes = []
+    if search.cut_short:
+        notes.append(f"Not every mistake was tried: {search.cut_short} after {search.tried}.")
     for each in engines:
         if each.given and each.status == "not_run" and verdict != "unknown":
             notes.append(f"The engine was not run: {each.message.rstrip('.')}.")

@@ -163,9 +163,8 @@ def _arrays(arrays: Arrays, expected: Arrays, ragged: set[str], partial: bool) -
         takers = {key: expected[key]} if key in expected else free
         alike = [n for n, a in takers.items() if a.shape == array.shape]
         alike = alike or [n for n, a in takers.items() if n in ragged and a.shape[1:] == array.shape[1:]]
-        if len(alike) == 1 or (
-            alike and len(arrays) == len(expected)
-        ):  # All of them come in the model's order.
+        # If all the outputs are given, they are taken to come in the model's order.
+        if len(alike) == 1 or (alike and len(arrays) == len(expected)):
             dumps[alike[0]] = Dump(array)
         else:
             dumps |= _flat([Dump(array.ravel())], takers, partial)

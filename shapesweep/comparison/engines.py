@@ -106,9 +106,8 @@ def _run(scene: Scene, check: EngineCheck, worker: Worker[Compiler], yardstick: 
         outputs = worker.within(host.timeout).infer(scene.application.service.feeds())
     except Failed as failed:
         found = causes.diagnose(failed.failure)
-        starved = (
-            found.cause == "out_of_memory" or failed.failure.how == "timeout"
-        )  # This machine's doing, maybe.
+        # Running out of memory or time may be this machine's doing, and not the engine's.
+        starved = found.cause == "out_of_memory" or failed.failure.how == "timeout"
         status = "not_run" if starved else gate.probe_status(Probe(scene.point, failure=failed.failure))
         return replace(check, status=status, message=found.message)
     except ForeignEngine:

@@ -47,6 +47,10 @@ class Pipeline:
     pixels: Pixels | None = None
     channels_last: bool = False
 
+    @property
+    def channels(self) -> int:
+        return self.tensor.shape[3 if self.channels_last else 1]
+
     def image(self) -> np.ndarray:
         assert self.pixels is not None
         last = self.tensor if self.channels_last else self.tensor.transpose(0, 2, 3, 1)
@@ -73,9 +77,9 @@ class Pipeline:
 def pipelines(tensor: np.ndarray, channels_last: bool, stated: Pixels | None) -> list[Pipeline]:
     """The ways in which an image tensor may have been made, as far as its values tell."""
     channels = tensor.shape[-1 if channels_last else 1]
-    known = (
-        [stated] if stated else [UNIT, RAW, *NORMALISATIONS.values()] if tensor.dtype.kind == "f" else [RAW]
-    )
+    known = [stated] if stated else [UNIT, RAW, *NORMALISATIONS.values()]
+    if tensor.dtype.kind != "f":
+        known = [RAW]
     ways = [
         Pipeline(tensor, each, channels_last)
         for each in known
@@ -92,7 +96,7 @@ def singles(way: Pipeline) -> list[Mistake]:
     """The likeliest first."""
     if way.pixels is None:
         return [*_factors(way.tensor), *_types(way.tensor)]
-    mistakes = [*_orders(way), *_scalings(way), *_factors(way.tensor), *_types(way.tensor), *_pitches(way)]
+    mistakes = [*_layouts(way), *_scalings(way), *_factors(way.tensor), *_types(way.tensor), *_pitches(way)]
     return sorted(mistakes, key=lambda each: not each.common)
 
 
@@ -111,14 +115,13 @@ def _normalised(pixels: Pixels, image: np.ndarray, divisor: float = 255) -> np.n
     )
 
 
-def _orders(way: Pipeline) -> Iterator[Mistake]:
+def _layouts(way: Pipeline) -> Iterator[Mistake]:
     axis = 3 if way.channels_last else 1
-    channels = way.tensor.shape[axis]
-    if channels in (3, 4):
-        order = [2, 1, 0, 3][:channels]
+    if way.channels in (3, 4):
+        swapped = [2, 1, 0, 3][: way.channels]
         words = "red and blue are swapped (BGR for RGB)"
-        yield Mistake("bgr", words, "pixels", lambda image: image[..., order], True)
-        yield Mistake("bgr", words, "tensor", lambda tensor: tensor.take(order, axis), True)
+        yield Mistake("bgr", words, "pixels", lambda image: image[..., swapped], True)
+        yield Mistake("bgr", words, "tensor", lambda tensor: tensor.take(swapped, axis), True)
     laid, read = ((0, 3, 1, 2), (0, 2, 3, 1)) if way.channels_last else ((0, 2, 3, 1), (0, 3, 1, 2))
     given, wanted = ("CHW", "HWC") if way.channels_last else ("HWC", "CHW")
     words = f"the buffer is laid out as {given}, and the model reads {wanted}"
@@ -135,7 +138,6 @@ def _scalings(way: Pipeline) -> Iterator[Mistake]:
     own = way.pixels
     if own is None or way.tensor.dtype.kind != "f":
         return
-    channels = way.tensor.shape[3 if way.channels_last else 1]
 
     def mistake(kind: str, words: str, pixels: Pixels, divisor: float = 255, common: bool = True) -> Mistake:
         return Mistake(kind, words, "scaling", partial(_normalised, pixels, divisor=divisor), common)
@@ -148,26 +150,14 @@ def _scalings(way: Pipeline) -> Iterator[Mistake]:
     if own not in (RAW, UNIT):
         yield mistake("normalisation", "normalisation is missing: pixels are left at 0..1", UNIT)
         yield mistake("scaling", "scaling and normalisation are missing: pixels are left at 0..255", RAW)
-        yield mistake(
-            "normalisation",
-            "normalisation does not divide by the std",
-            replace(own, std=(1.0,)),
-            common=False,
-        )
-        yield mistake(
-            "normalisation",
-            "normalisation does not subtract the mean",
-            replace(own, mean=(0.0,)),
-            common=False,
-        )
-        yield Mistake(
-            "normalisation",
-            "normalisation is applied twice",
-            "scaling",
-            lambda i: _normalised(own, _normalised(own, i), 1),
-        )
+        words = "normalisation does not divide by the std"
+        yield mistake("normalisation", words, replace(own, std=(1.0,)), common=False)
+        words = "normalisation does not subtract the mean"
+        yield mistake("normalisation", words, replace(own, mean=(0.0,)), common=False)
+        words = "normalisation is applied twice"
+        yield Mistake("normalisation", words, "scaling", lambda i: _normalised(own, _normalised(own, i), 1))
     for whose, other in NORMALISATIONS.items():
-        if other != own and len(other.mean) in (1, channels):
+        if other != own and len(other.mean) in (1, way.channels):
             yield mistake("normalisation", f"normalisation uses {whose} mean and std", other)
 
 
