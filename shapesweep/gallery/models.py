@@ -8,25 +8,25 @@ from onnx import ModelProto, TensorProto
 from shapesweep.gallery.net import Net
 
 
-def deconv_residual(half: bool = False) -> ModelProto:
+def deconv_residual() -> ModelProto:
     """Stride-2 down, transposed-conv up, summed with the skip."""
-    g = Net(half)
+    g = Net()
     skip = g.conv(g.input("input", ["n", 3, "h", "w"]), 3, 16)
     low = g.Relu(g.conv(skip, 16, 16, s=2))
     g.output(g.Add(skip, g.ConvTranspose(low, g.weight(16, 16, 2, 2), strides=[2, 2])), 4)
     return g.model()
 
 
-def patch_embed(half: bool = False) -> ModelProto:
+def patch_embed() -> ModelProto:
     """ViT patch embedding: kernel and stride both 14, 1024 channels."""
-    g = Net(half)
+    g = Net()
     g.output(g.conv(g.input("image", ["n", 3, "h", "w"]), 3, 1024, 14, 14, 0), 4)
     return g.model()
 
 
-def deformable_sampling(half: bool = False) -> ModelProto:
+def deformable_sampling() -> ModelProto:
     """The core of deformable attention: bilinear GridSample at predicted points, then a weighted sum."""
-    g = Net(half)
+    g = Net()
     value, query = g.input("value", ["n", 32, "h", "w"]), g.input("query", ["n", "q", 32])
     points = g.Reshape(g.Mul(g.Tanh(g.dense(query, 32, 8)), g.const(1.1)), g.ints(0, 0, 4, 2))
     sampled = g.GridSample(value, points, mode="bilinear", padding_mode="zeros", align_corners=0)
@@ -35,9 +35,9 @@ def deformable_sampling(half: bool = False) -> ModelProto:
     return g.model()
 
 
-def deconv_output_padding(half: bool = False) -> ModelProto:
+def deconv_output_padding() -> ModelProto:
     """Stride-2 transposed convolution with output padding."""
-    g = Net(half)
+    g = Net()
     x = g.input("x", ["n", 16, "h", "w"])
     g.output(
         g.ConvTranspose(x, g.weight(16, 3, 3, 3), strides=[2, 2], pads=[1] * 4, output_padding=[1, 1]), 4
@@ -45,9 +45,9 @@ def deconv_output_padding(half: bool = False) -> ModelProto:
     return g.model()
 
 
-def merged_decoder(half: bool = False) -> ModelProto:
+def merged_decoder() -> ModelProto:
     """Decoder with and without a cache, merged under one If on use_cache_branch."""
-    g, cached, fresh = Net(half), Net(half, "then_"), Net(half, "else_")
+    g, cached, fresh = Net(), Net(prefix="then_"), Net(prefix="else_")
     x, past = g.input("x", ["n", "t", 16]), g.input("past", ["n", "p", 16])
     for b in (cached, fresh):
         k = b.dense(x, 16, 16)
@@ -87,9 +87,9 @@ def if_flag_resize(half: bool = False) -> ModelProto:
     return g.model()
 
 
-def layernorm_overflow(half: bool = False) -> ModelProto:
+def layernorm_overflow() -> ModelProto:
     """Spelled-out LayerNorm on activations of a few hundred: the square exceeds 65504."""
-    g = Net(half)
+    g = Net()
     x = g.MatMul(g.input("hidden", ["n", "seq", 32]), g.weight(32, 32, scale=40))
     x = g.Sub(x, g.ReduceMean(x, axes=[-1]))
     var = g.ReduceMean(g.Pow(x, g.const(2.0)), axes=[-1])
