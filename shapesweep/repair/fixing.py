@@ -194,15 +194,14 @@ class _Fixer:
             and not any("search" in each or "time-budget" in each for each in findings.history.undone or ())
             and findings.history.undone is not None
         )
-        pick = verifying.instead if trial.call_order else verifying.serving
-        profiles, cure = pick(findings, trial), Cure(PROFILES, "other profiles")
+        profiles, cure = verifying.serving(findings, trial), Cure(PROFILES, "other profiles")
         if not profiles and session.lane.ignores_profiles:
             return None
         if not profiles and not searched:
             lane = {"backend": session.lane.backend, "precision": session.lane.precision}
             findings = self._sweep(cure, grid="auto", levels=None, max_builds=_SEARCH_BUILDS, **lane)
-            profiles, run = pick(findings, trial), self._out(cure)
-        if not 0 < len(profiles) <= verifying.MOST_PROFILES:
+            profiles, run = verifying.serving(findings, trial), self._out(cure)
+        if not profiles:
             why = f"no {verifying.MOST_PROFILES} or fewer that work were found to hold the trial's shapes"
             self._rejected.append(replace(cure, name=cure.words, objection=why))
             return None
@@ -210,7 +209,7 @@ class _Fixer:
         what = "Another profile is" if len(rows) == 1 else f"{len(rows)} other profiles are"
         summary = (
             f"The model needs no change. {what} all it takes to hold the working shapes of trial {trial.id}: "
-            f"{'; '.join(row['flags'] for row in rows)}. {_standing(verified, session)}"
+            f"{_flags(rows)}. {_standing(verified, session)}"
         )
         return self._result(summary, profiles=rows, status=_status(verified), run=str(run))
 
@@ -289,7 +288,7 @@ class _Fixer:
             verifying.price(after, trial),
         ]
         if others:
-            sentences.append(f"Build it with {'; '.join(row['flags'] for row in others)}.")
+            sentences.append(f"Build it with {_flags(others)}.")
         if cure.name == KEEP_FP32:
             sentences.append(
                 f"It is already {trial.attempt.precision} elsewhere, so build it as it is, strongly typed."
@@ -298,12 +297,9 @@ class _Fixer:
             sentences.append("Fewer may do: run it again, or raise --max-builds, to go on.")
         if left := [each.precision for each in after.safe.targets if not each.profiles and not each.unasked]:
             sentences.append(f"In {text.joined(left)}, no profile is safe still.")
-        if (
-            trial.call_order
-            and not cure.model
-            and (others := _rows(self._findings, verifying.instead(self._findings, trial)))
-        ):
-            sentences.append("Or change nothing, and use the profiles that leave the harmful shapes out.")
+        if trial.call_order and not cure.model and (spare := verifying.serving(self._findings, trial)):
+            flags = _flags(_rows(self._findings, spare))
+            sentences.append(f"Or change nothing, and leave the harmful shapes out with {flags}.")
         targets = self._findings.safe.targets
         working = (each.coverage == 1 for each in targets if each.precision != trial.lane.precision)
         return self._result(
@@ -344,6 +340,10 @@ def _rows(findings: Findings, profiles: Sequence[SafeProfile]) -> tuple[dict[str
         {**text.profile_texts(signature, each.profile), "flags": snippets.flags(signature, each.profile)}
         for each in profiles
     )
+
+
+def _flags(rows: Sequence[dict[str, str]]) -> str:
+    return "; ".join(row["flags"] for row in rows)
 
 
 def _blame_words(culprits: Sequence[Culprit], finished: bool) -> list[str]:

@@ -27,16 +27,20 @@ def twin(findings: Findings, trial: Trial) -> Trial | None:
 
 
 def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
-    """A few safe profiles that hold all the shapes of a trial, those it failed at included; or none."""
+    """A few safe profiles that hold all the shapes of a trial, those it failed at included; or none.
+
+    For a fault of the call order, they leave out the shapes that are harmful as a first call.
+    """
     target, box = target_of(findings, trial), trial.profile.box
     if target is None or findings.plan.signature.axes == ():
         return ()
     profiles = [each for each in target.profiles if each.profile.box.meets(box)]
     if len(profiles) > MOST_PROFILES or trial.profile in (each.profile for each in profiles):
         return ()
-    if ranges.uncovered(findings.space(target), box, [each.profile.box for each in profiles]):
+    harmful = [trial.call_order.harmful, *findings.standing(target).harmful] if trial.call_order else []
+    if ranges.uncovered(findings.space(target), box, [*harmful, *(each.profile.box for each in profiles)]):
         return ()
-    return profiles if _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
+    return profiles if harmful or _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
 
 
 def instead(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:

@@ -112,6 +112,18 @@ def test_a_pool_that_is_wrong_at_odd_sizes_is_rewritten(command):
 
 
 @slow
+@pytest.mark.parametrize("searched", [False, True])
+def test_profiles_cure_a_harmful_first_call_only_if_they_hold_the_other_shapes(command, model, searched):
+    ends = 'profile = [{min = "1x3x8x8", max = "4x3x64x64"}, {min = "4x3x64x64", max = "4x3x64x64"}]'
+    Path("spec.toml").write_text('min = "1x3x8x8"\nmax = "4x3x64x64"' if searched else ends)
+    flags = ["--spec", "spec.toml", "--backend", "memory", *FLAGS[2:6], "--out", "run"]
+    command("", "run", model("first_shape"), *flags, MEMORY_FAULT="tiny first")
+    fixed = json.loads(command("", "fix", "run", "--json", MEMORY_FAULT="tiny first").stdout)
+    assert fixed["warm_up"] and ("Or change nothing" in fixed["summary"]) == searched
+    assert not fixed["profiles"]  # With the warm-up, the trial's own is right.
+
+
+@slow
 def test_the_precision_that_was_cured_is_the_one_to_ship(command):
     fault = "kernels == 'eager' and precision == 'fp32'"
     command(fault, "run", layers(), *FLAGS, "--precision", "fp16", "--probes", "4", KERNELS="1")
