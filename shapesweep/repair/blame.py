@@ -43,10 +43,11 @@ def locate(session: RepairSession) -> Blame:
     search = _Search(session)
     finished = True
     try:
-        search.run()
-        # A small probe may have failed only for what ran before it on the same engine.
-        if search.best is None and session.move_to_largest():
+        with session.budget():
             search.run()
+            # A small probe may have failed only for what ran before it on the same engine.
+            if search.best is None and session.move_to_largest():
+                search.run()
     except Spent:
         finished = False
     except Exception:

@@ -14,7 +14,6 @@ from typing import Any
 from shapesweep.analysis.findings import Findings
 from shapesweep.errors import MachineError, UsageError
 from shapesweep.isolation.workers import Failed
-from shapesweep.judge.trials import Trial
 from shapesweep.measure.metrics import needed
 from shapesweep.repair import blame, evidence, reproducer, symptoms
 from shapesweep.repair.blame import Blame, Culprit
@@ -72,7 +71,8 @@ def explain(findings: Findings, run: Path, trial: str | None, most: int, progres
     chosen = symptoms.choose(findings, trial)
     if chosen is None:
         return Explanation(None, f"{nothing_failed(findings, run)} There is nothing to explain.")
-    require_failure(chosen)
+    if why := symptoms.obstacle(chosen):
+        raise UsageError(why)
     folder = run.absolute() / "explain" / chosen.id
     with opened(findings, chosen, run, most, Progress(progress)) as session:
         try:
@@ -92,21 +92,6 @@ def explain(findings: Findings, run: Path, trial: str | None, most: int, progres
 def nothing_failed(findings: Findings, run: Path) -> str:
     unrun = next((lane.cannot_run for lane in findings.plan.lanes if lane.cannot_run), "")
     return f"No trial of {run} failed." + (f" Its engines were only built, as {unrun}." if unrun else "")
-
-
-def require_failure(trial: Trial) -> None:
-    if not trial.failed:
-        raise UsageError(
-            f"Trial {trial.id} did not fail: it is {trial.status}. Leave it out for the worst one."
-        )
-    if trial.shared_with:
-        raise UsageError(
-            f"Trial {trial.id} has the fault of trial {trial.shared_with}, so ask about that one."
-        )
-    if trial.status == "inaccurate" and not symptoms.failing_probes(trial):
-        raise UsageError(f"No engine is at fault in trial {trial.id}: {trial.message}.")
-    if trial.stage in ("convert", "start") and trial.status != "inaccurate":
-        raise UsageError(f"Trial {trial.id} failed before the compiler saw the model: {trial.message}")
 
 
 def named(culprits: Sequence[Culprit]) -> str:

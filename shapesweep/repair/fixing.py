@@ -20,7 +20,7 @@ from shapesweep.judge.trials import Trial
 from shapesweep.options import Options, of_kinds
 from shapesweep.repair import symptoms, verifying
 from shapesweep.repair.blame import Culprit
-from shapesweep.repair.explaining import named, nothing_failed, require_failure
+from shapesweep.repair.explaining import named, nothing_failed
 from shapesweep.repair.remedies import KEEP_FP32, PROFILES, Cure, Ladder, discard
 from shapesweep.repair.screening import cases_of
 from shapesweep.repair.session import RepairSession, opened
@@ -98,10 +98,11 @@ def fix(
         return Fix(None, f"{nothing_failed(findings, run)} There is nothing to fix.")
     # What a setting does not cure needs another model, and that may well cure both.
     harder = (t for t in findings.trials if t.runs_wrongly and t.beyond_profiles and not t.kernels)
+    first = next((each for each in harder if not symptoms.obstacle(each)), None)
     if (
         not trial
         and chosen.kernels
-        and (first := next(harder, None))
+        and first
         and (done := _fix(findings, run, first, most, progress, depth)).ok
     ):
         return done
@@ -109,8 +110,8 @@ def fix(
 
 
 def _fix(findings: Findings, run: Path, chosen: Trial, most: int, progress: Progress, depth: int) -> Fix:
-    if chosen.failed or not _is_narrowed(findings, chosen):
-        require_failure(chosen)
+    if (why := symptoms.obstacle(chosen)) and (chosen.failed or not _is_narrowed(findings, chosen)):
+        raise UsageError(why)
     folder = run.absolute() / "fix" / chosen.id
     with opened(findings, chosen, run, most, progress) as session:
         folder.mkdir(parents=True, exist_ok=True)

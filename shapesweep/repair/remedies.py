@@ -15,7 +15,7 @@ from shapesweep.graphs import files, rewrites
 from shapesweep.inputs import info
 from shapesweep.repair import blame, screening
 from shapesweep.repair.screening import Candidate
-from shapesweep.repair.session import RepairSession, Spent
+from shapesweep.repair.session import RepairSession
 from shapesweep.shapes import text
 from shapesweep.shapes.profiles import Profile
 from shapesweep.store.trials import Calls
@@ -110,19 +110,13 @@ class Ladder:
         return found
 
     def _screened(self, settings: Sequence[tuple[str, Any]]) -> Iterator[Cure]:
-        try:
-            said = screening.screen(
-                self._session, [Candidate((each,)) for each in settings], "trying other settings"
-            )
-        except Spent:
-            return
+        said = screening.screen(self._session, [Candidate((e,)) for e in settings], "trying other settings")
         for (name, value), objection in zip(settings, said, strict=True):
             flag = f"--{name.replace('_', '-')} {value}"
             label = name.replace("_", "-") + ("" if name == "warm_up" else f"-{value}")
             yield Cure(label, flag, [f"Set {flag}."], {name: value}, objection=objection)
 
     def _barriers(self) -> Iterator[Cure]:
-        self._session.builds = 0
         tensors, finished = screening.fewest_barriers(self._session)
         if not tensors:
             yield Cure("barriers", "barriers", objection="none helps" if finished else "--max-builds ran out")
@@ -158,10 +152,7 @@ class Ladder:
 
     @cached_property
     def blame(self) -> blame.Blame:
-        self._session.builds = 0
-        found = blame.locate(self._session)
-        self._session.builds = 0
-        return found
+        return blame.locate(self._session)
 
     def _fails_in_fp32(self) -> bool:
         own = self._trial
@@ -177,7 +168,6 @@ class Ladder:
         session, model = self._session, self._place(name)
         if not (changes := self._rewrite(model, name, nodes, done)):
             return
-        session.builds = 0
         candidate = Candidate(model=(str(model), info.read(model).digest()))
         objection = self._unfit(model) or screening.screen(session, [candidate], f"trying {name}")[0]
         yield Cure(name, f"the {name} rewrite", changes, model=model, objection=objection)

@@ -48,7 +48,7 @@ class Candidate:
 
 
 def screen(session: RepairSession, candidates: Sequence[Candidate], activity: str) -> list[str]:
-    """What speaks against each, from one build and the calls that failed, or else one at opt. Raises Spent."""
+    """What speaks against each, from one build and the calls that failed, or else one at opt."""
     made = session.side_by_side(candidates, Attempt, partial(_prepared, session), activity)
     trials = [judge([replace(each, experiment="")], session.screening_plan) for each in made]
     unproven = "it proves nothing about the output that was wrong"
@@ -121,7 +121,8 @@ def fewest_barriers(session: RepairSession) -> tuple[dict[str, tuple[int, int]],
         return [not words for words in said]
 
     try:
-        found, finished = shrinking.fewest(tuple(every), hold, max(session.width - 1, 2)) or (), True
+        with session.budget():
+            found, finished = shrinking.fewest(tuple(every), hold, max(session.width - 1, 2)) or (), True
     except Spent:
         found, finished = best, False
     return {name: every[name] for name in found}, finished
@@ -162,15 +163,12 @@ def fewest_in_fp32(
 
     near = {*blamed, *needed}
     near |= {n for n in outline if near & set(parents[n])} | {p for n in near for p in parents.get(n, ())}
-    guesses = [(), blamed, near, shrinking.reached(near, parents), outline]
+    groups = [(), blamed, near, shrinking.reached(near, parents), outline]
+    guesses = dict.fromkeys(tuple(n for n in outline if n in each and n not in needed) for each in groups)
     try:
-        for guess in dict.fromkeys(
-            tuple(n for n in outline if n in each and n not in needed) for each in guesses
-        ):
-            if passes(guess):
-                if guess:
-                    shrinking.shrink(guess, passes, parents)
-                break
+        with session.budget():
+            if guess := next(filter(passes, guesses), None):
+                shrinking.shrink(guess, passes, parents)
     except Spent:
         return best, False
     return best, True

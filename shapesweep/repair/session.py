@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -49,7 +50,7 @@ class Spent(Exception):
 def opened(
     findings: Findings, trial: Trial, run: Path, most: int, progress: Progress
 ) -> Iterator[RepairSession]:
-    """It makes at most `most` new builds. `explain` and `fix` share its answers, which it keeps in the run."""
+    """Each search makes at most `most` new builds. `explain` and `fix` share its answers, which it keeps in the run."""
     options, folder = Options.of(keywords(findings.plan)), run.absolute() / "explain" / trial.id / ".search"
     with folders.locked(folder), folders.scratch(folder) as scratch, ExitStack() as stack:
         (folder / "logs").mkdir(exist_ok=True)
@@ -72,6 +73,7 @@ class RepairSession:
     ) -> None:
         self.plan, self.trial, self.options, self.host = findings.plan, trial, options, host
         self.progress, self.most, self.builds = progress, most, 0
+        self._last_build: float = math.inf
         self.lane = lane = self.plan.lane(trial.attempt.backend, trial.attempt.precision)
         self._journal, self._log = Journal(folder), folder / "logs" / "pieces.log"
         self._worker: Worker[Cutter] | None = None
@@ -153,9 +155,18 @@ class RepairSession:
         """Lets the next search ask again, for a failure that comes and goes."""
         self._journal.path.unlink(missing_ok=True)
 
+    @contextmanager
+    def budget(self) -> Iterator[None]:
+        """Bounds one search. Inside it, a build beyond `most` new ones raises Spent."""
+        self._last_build = self.builds + self.most
+        try:
+            yield
+        finally:
+            self._last_build = math.inf
+
     def spend(self, activity: str) -> None:
-        """Counts one build, or one round of builds side by side. Raises Spent."""
-        if self.builds >= self.most:
+        """Counts one build, or one round of builds side by side."""
+        if self.builds >= self._last_build:
             raise Spent
         self.builds += 1
         self.progress.say(activity)

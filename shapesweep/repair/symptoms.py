@@ -28,15 +28,7 @@ def choose(findings: Findings, prefix: str | None) -> Trial | None:
     """The failed trial whose id starts so. Without a prefix the worst, or None if nothing failed."""
     if prefix is None:
         failed = [trial for group in findings.groups for trial in group.trials if trial.failed]
-        return min(
-            failed,
-            key=lambda trial: (
-                bool(trial.shared_with),
-                trial.condemns and not failing_probes(trial),
-                trial.flaky,
-            ),
-            default=None,
-        )
+        return min(failed, key=lambda trial: (bool(obstacle(trial)), trial.flaky), default=None)
     found = [trial for trial in findings.trials if trial.id.startswith(prefix)]
     if not found:
         raise unknown("trial", prefix, (trial.id for trial in findings.trials))
@@ -44,6 +36,19 @@ def choose(findings: Findings, prefix: str | None) -> Trial | None:
         ids = ", ".join(trial.id for trial in found[:5])
         raise UsageError(f"'{prefix}' starts the ids of {len(found)} trials, such as {ids}. Give more of it.")
     return found[0]
+
+
+def obstacle(trial: Trial) -> str:
+    """Why a trial has no fault of a compiler to explain or fix. Empty if it has one."""
+    if not trial.failed:
+        return f"Trial {trial.id} did not fail: it is {trial.status}. Leave it out for the worst one."
+    if trial.shared_with:
+        return f"Trial {trial.id} has the fault of trial {trial.shared_with}, so ask about that one."
+    if trial.status == "inaccurate" and not failing_probes(trial):
+        return f"No engine is at fault in trial {trial.id}: {trial.message}."
+    if trial.stage in ("convert", "start") and trial.status != "inaccurate":
+        return f"Trial {trial.id} failed before the compiler saw the model: {trial.message}"
+    return ""
 
 
 def _too_coarse(trial: Trial, probe: Probe) -> list[Measurement]:

@@ -11,7 +11,7 @@ from onnx import TensorProto
 import shapesweep
 from shapesweep.analysis.findings import Findings
 from shapesweep.api.features import explain, fix
-from shapesweep.repair import verifying
+from shapesweep.repair import symptoms, verifying
 from shapesweep.store.trials import Failure
 from tests.models.cases import Net
 from tests.support import cli_json, save, sweep
@@ -121,6 +121,29 @@ def test_no_model_is_written_where_nothing_helps():
     assert [each["remedy"] for each in result["tried"]][-2:] == ["barriers", "output-padding"]
     assert "ConvTranspose_0" in result["summary"]
     assert not list(Path(run.folder, "fix").rglob("*.onnx"))
+
+
+def test_max_builds_bounds_the_searches_and_skips_no_setting(monkeypatch):
+    monkeypatch.setattr("shapesweep.repair.session._WIDEST", 1)
+    g = Net()
+    form = {"strides": [2, 2], "dilations": [2, 2], "output_padding": [1, 1]}
+    g.output(g.ConvTranspose(g.input("x", [1, 2, 4, 4]), g.weight(2, 2, 3, 3), **form), 4)
+    result = fix(sweep(save(g), grid="exact", **RTX), max_builds=1, progress=False)
+    assert {"optimization-level-2", "optimization-level-0"} <= {each["remedy"] for each in result.tried}
+
+
+def test_the_default_trial_is_one_that_a_compiler_is_to_blame_for(model):
+    run = sweep(model("dims_minus_one"), max="2x3x8x8", grid="exact", precision="fp32,fp16", **RTX)
+    failures = {
+        "fp32": Failure("build", "refused", ("No.",)),
+        "fp16": Failure("convert", "timeout"),
+    }
+    attempts = {
+        id: [replace(each[0], failure=failures[each[0].precision])]
+        for id, each in run.findings.history.attempts.items()
+    }
+    chosen = symptoms.choose(Findings(replace(run.findings.history, attempts=attempts)), None)
+    assert chosen.attempt.precision == "fp32"
 
 
 def test_a_remedy_that_breaks_another_profile_is_refused(model):
