@@ -93,7 +93,7 @@ class _Search:
         self._shrink()
         while self._simplify():
             pass
-        self._look_at_company()
+        self._try_dependencies()
         if session.symptom.failure is None:
             self._tell_roles()
 
@@ -130,26 +130,27 @@ class _Search:
                 self._shrink()
         return self.best != start
 
-    def _company(self) -> tuple[str, ...]:
+    def _dependencies(self) -> tuple[str, ...]:
+        """The nodes that a cut adds to the best piece, as their outputs cannot be fed."""
         assert self.best is not None
         try:
             return tuple(name for name in self._session.cut(self.best).nodes if name not in self.best.nodes)
         except Failed:
             return ()
 
-    def _look_at_company(self) -> None:
+    def _try_dependencies(self) -> None:
         """The fault may lie in the shape arithmetic or the constants that came along."""
         assert self.best is not None
         outline = self._outline(self.best.edits)
-        company = tuple(name for name in self._company() if outline[name].op != "Constant")
-        if company and self._fails(replace(self.best, nodes=company)):
+        nodes = tuple(name for name in self._dependencies() if outline[name].op != "Constant")
+        if nodes and self._fails(replace(self.best, nodes=nodes)):
             self._shrink()
 
     def _tell_roles(self) -> None:
         """A node only amplifies if the reference, given the engine's inputs to it, goes as wrong."""
         assert self.best is not None
         session, piece = self._session, self.best
-        held = {*piece.nodes, *self._company()}
+        held = {*piece.nodes, *self._dependencies()}
         self.overflow = next((each for each in session.overflows if each.node in held), None)
         if self.overflow:
             return
@@ -171,13 +172,9 @@ class _Search:
         def role(name: str) -> str:
             if origin:
                 return "overflows" if name in origin else "amplifies"
-            return (
-                "fails"
-                if self._session.symptom.failure
-                else "amplifies"
-                if name in self._amplifiers
-                else "makes"
-            )
+            if self._session.symptom.failure:
+                return "fails"
+            return "amplifies" if name in self._amplifiers else "makes"
 
         return tuple(
             Culprit(*labels[name], role(name), homes.get(name)) for name in dict.fromkeys([*origin, *telling])

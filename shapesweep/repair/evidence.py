@@ -50,6 +50,9 @@ def gather(session: RepairSession, piece: Piece, folder: Path) -> Evidence:
     for file in cut.model.parent.glob(f"{cut.model.name}*"):
         shutil.copyfile(file, folder / file.name)
     feeds, expected = stored.read(cut.reference) if cut.reference else ({}, None)
+    noise = (
+        stored.read_noise(cut.reference, session.lane.yardstick) if cut.reference and symptom.by_noise else {}
+    )
     case = reproducer.Case(
         replace(session.lane, version=session.machine.version),
         session.options.build,
@@ -60,29 +63,25 @@ def gather(session: RepairSession, piece: Piece, folder: Path) -> Evidence:
         [each.output for each in wrong],
         symptom.limit,
         cut.batch,
-        stored.read_noise(cut.reference, session.lane.yardstick)
-        if cut.reference and symptom.by_noise
-        else {},
+        noise,
         [stored.read(each)[0] for each in cut.before],
     )
     reproducer.write(case, folder)
     session.progress.say("running the reproducer")
-    tries = (_rerun(session, folder) for _ in range(3 if comes_back_unreliably(session.trial) else 1))
-    said = ""
-    for confirmed, said in tries:
+    for _ in range(3 if comes_back_unreliably(session.trial) else 1):
+        confirmed, said = _rerun(session, folder)
         if confirmed:
-            return Evidence(case, True, said)
-    return Evidence(case, False, said)
+            break
+    return Evidence(case, confirmed, said)
 
 
 def _rerun(session: RepairSession, folder: Path) -> tuple[bool, str]:
+    """Whether the script fails as the trial did, and what it printed."""
     failure, stage = session.symptom.failure, session.symptom.stage
     how = failure.how if failure else "refused"
-    limit = (
-        session.host.timeout + 30
-        if how == "timeout"
-        else _STAGES * max(session.host.timeout, Worker.patience)
-    )
+    limit = _STAGES * max(session.host.timeout, Worker.patience)
+    if how == "timeout":
+        limit = session.host.timeout + 30
     if how == "memory":
         return False, "It was not run, as it would exhaust this machine's memory."
     try:

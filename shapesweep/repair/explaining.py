@@ -160,15 +160,10 @@ def _finding(session: RepairSession, found: Blame) -> str:
     assert found.piece is not None
     if overflow := found.overflow:
         peak = f"peaks at {overflow.peak:.3g}" if math.isfinite(overflow.peak) else "is infinite"
-        others = len(session.overflows) - 1
-        return (
-            f"{named(found.culprits[:1])} overflows: its output '{overflow.tensor}' {peak}, and fp16 ends at 65504."
-            + (
-                f" So {'does' if others == 1 else 'do'} {text.counted(others, 'other node')}."
-                if others
-                else ""
-            )
-        )
+        words = f"{named(found.culprits[:1])} overflows: its output '{overflow.tensor}' {peak}, and fp16 ends at 65504."
+        if others := len(session.overflows) - 1:
+            words += f" So {'does' if others == 1 else 'do'} {text.counted(others, 'other node')}."
+        return words
     where = "in" if found.finished else "among"
     if session.symptom.failure:
         together = ", which fail only together" if len(found.culprits) > 1 and found.finished else ""
@@ -188,6 +183,5 @@ def _finding(session: RepairSession, found: Blame) -> str:
     )
     if not makers:
         return f"The error comes of rounding the inputs of {named(amplifiers)} to {session.lane.precision}: {measured}."
-    return f"The error is made {where} {named(makers)}" + (
-        f", and only amplified by {named(amplifiers)}: {measured}." if amplifiers else f": {measured}."
-    )
+    amplified = f", and only amplified by {named(amplifiers)}" if amplifiers else ""
+    return f"The error is made {where} {named(makers)}{amplified}: {measured}."

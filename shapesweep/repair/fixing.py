@@ -19,7 +19,6 @@ from shapesweep.isolation.workers import Failed
 from shapesweep.judge.trials import Trial
 from shapesweep.options import Options, of_kinds
 from shapesweep.repair import symptoms, verifying
-from shapesweep.repair.blame import Culprit
 from shapesweep.repair.explaining import named, nothing_failed
 from shapesweep.repair.remedies import KEEP_FP32, PROFILES, Cure, Ladder, discard
 from shapesweep.repair.screening import cases_of
@@ -147,15 +146,15 @@ class _Fixer:
 
     def fix(self) -> Fix:
         for cure in self._ladder.widenings() if _is_narrowed(self._findings, self._trial) else ():
-            if done := self._taken(cure):
+            if done := self._try(cure):
                 return done
         for cure in self._ladder.cures() if self._trial.failed else ():
-            if done := self._by_profile() if cure.name == PROFILES else self._taken(cure):
+            if done := self._by_profile() if cure.name == PROFILES else self._try(cure):
                 return done
         return self._result(self._nothing_worked())
 
     def _sweep(self, cure: Cure, **changed: Any) -> Findings:
-        """Into a folder that begins with this run's failures, so that its engines must pass them."""
+        """Sweeps with a cure. Its folder begins with this run's failures, which its engines must then pass."""
         self._session.progress.say(f"sweeping with {cure.words}")
         model = cure.model or self._keywords["model"]
         options = Options.of(
@@ -214,19 +213,17 @@ class _Fixer:
         )
         return self._result(summary, profiles=rows, status=_status(verified), run=str(run))
 
-    def _taken(self, cure: Cure) -> Fix | None:
-        """Sweeps with it. If that lays bare a second fault, the ladder is climbed again from there."""
+    def _try(self, cure: Cure) -> Fix | None:
+        """The fix, if the cure's sweep passes. If that shows a second fault, a cure for it is added."""
         trial, objection = self._trial, cure.objection
         if not objection:
             after = self._sweep(cure)
             test = verifying.objection_to_gain if cure.widens else verifying.objection
             objection = test(self._findings, after, trial)
             if cure.name == KEEP_FP32:
+                tests = self._ladder.tests
                 for each in [each for each in after.trials if each.failed][:3]:
-                    self._ladder.tests[each.profile] = (
-                        *self._ladder.tests.get(each.profile, ()),
-                        *cases_of(each),
-                    )
+                    tests[each.profile] = (*tests.get(each.profile, ()), *cases_of(each))
             elif (
                 not cure.widens
                 and self._depth < _MOST_CURES - 1
@@ -242,15 +239,14 @@ class _Fixer:
         return None
 
     def _again(self, after: Findings, cure: Cure, second: Trial) -> Fix | None:
+        """Fixes the `second` fault in the sweep of `cure`, and returns both cures as one."""
         session = self._session
         try:
             more = fix(after, self._out(cure), second.id, session.most, session.progress, self._depth + 1)
         except UsageError:  # It is no fault of an engine.
             return None
-        if (
-            more.run is None
-            or (more.status is None)
-            or verifying.objection(self._findings, Findings(history(Path(more.run))), self._trial)
+        if more.run is None or verifying.objection(
+            self._findings, Findings(history(Path(more.run))), self._trial
         ):
             return None
         model = Path(more.model) if more.model else cure.model
@@ -321,7 +317,11 @@ class _Fixer:
         sentences += [f"Tried {each.name}: {each.objection}." for each in self._rejected]
         if self._trial.failed:
             found = self._ladder.blame
-            sentences += _blame_words(found.culprits, found.finished)
+            if found.culprits:
+                fault = f"The fault is {'in' if found.finished else 'among'} {named(found.culprits)}"
+                sentences.append(f"{fault}, and `shapesweep explain` writes a reproducer for it.")
+            else:
+                sentences.append("No node could be blamed; `shapesweep explain` says why.")
             if session.overflows and not session.lane.converted:
                 sentences.append(
                     "Only a model that shapesweep converts can keep nodes in fp32: sweep the fp32 one in fp16."
@@ -345,13 +345,6 @@ def _rows(findings: Findings, profiles: Sequence[SafeProfile]) -> tuple[dict[str
 
 def _flags(rows: Sequence[dict[str, str]]) -> str:
     return "; ".join(row["flags"] for row in rows)
-
-
-def _blame_words(culprits: Sequence[Culprit], finished: bool) -> list[str]:
-    if not culprits:
-        return ["No node could be blamed; `shapesweep explain` says why."]
-    where = "in" if finished else "among"
-    return [f"The fault is {where} {named(culprits)}, and `shapesweep explain` writes a reproducer for it."]
 
 
 def _status(verified: bool) -> str:

@@ -20,7 +20,7 @@ from shapesweep.shapes import text
 from shapesweep.shapes.profiles import Profile
 from shapesweep.store.trials import Calls
 
-KEEP_FP32, _SEPARATE_AXES, PROFILES = "keep-fp32", "separate-axes", "profiles"
+KEEP_FP32, PROFILES = "keep-fp32", "profiles"
 _FOR_REFUSALS = ("squeeze-axes", "early-cast")
 _LEVELS = (2, 0)
 _ROUNDS = 3
@@ -66,13 +66,11 @@ class Ladder:
     def widenings(self) -> Iterator[Cure]:
         """For a builder that takes fewer shapes than the model."""
         session = self._session
-        for name in ([_SEPARATE_AXES] if session.plan.signature.placeholders else []) + ["squeeze-axes"]:
+        names = ["separate-axes", "squeeze-axes"] if session.plan.signature.placeholders else ["squeeze-axes"]
+        for name in names:
             if changes := self._rewrite(model := self._place(name), name, None):
-                failure = session.cutter.objection(model)
-                objection = failure and f"onnx.checker rejects it ({failure})"
-                yield Cure(
-                    name, f"the {name} rewrite", changes, model=model, objection=objection, widens=True
-                )
+                words, objection = f"the {name} rewrite", session.cutter.objection(model)
+                yield Cure(name, words, changes, model=model, objection=objection, widens=True)
 
     def _rewrite(
         self, model: Path, name: str, nodes: Sequence[str] | None, done: Sequence[Sequence[str]] = ()
@@ -90,23 +88,19 @@ class Ladder:
         return ()
 
     def _settings(self) -> list[tuple[str, Any]]:
-        """Those at run time that the failure's factors point to."""
+        """The settings at run time that may cure it, going by the sweep's experiments."""
         trial, session, found = self._trial, self._session, list[tuple[str, Any]]()
         if trial.call_order and session.plan.warm_up is None:
             first = trial.call_order.warm_up[0].point if trial.call_order.warm_up else trial.profile.opt
             found.append(("warm_up", text.point_text(session.plan.signature, first)))
-        if (
-            "specialization" in session.machine.options
-            and session.options.specialization == "both"
-            and trial.calls
-        ):
-            right = [
-                each
-                for each in ("eager", "none")
-                if trial.factors.get(f"kernels {each}", each != trial.kernels)
-            ]
-            unknown = trial.status == "inaccurate" and not trial.kernels and trial.decision.plain
-            found += [("specialization", each) for each in right if not unknown]
+        both_kernels = (
+            "specialization" in session.machine.options and session.options.specialization == "both"
+        )
+        wrong_with_both = trial.status == "inaccurate" and not trial.kernels and trial.decision.plain
+        if both_kernels and trial.calls and not wrong_with_both:
+            for kernels in ("eager", "none"):
+                if trial.factors.get(f"kernels {kernels}", kernels != trial.kernels):
+                    found.append(("specialization", kernels))
         return found
 
     def _screened(self, settings: Sequence[tuple[str, Any]]) -> Iterator[Cure]:
@@ -134,8 +128,10 @@ class Ladder:
         culprits = self.blame.culprits
         for name, op in rewrites.OPERATORS.items():
             blamed, done = [each.name for each in culprits if each.op == op], list[Sequence[str]]()
-            # The search stops at one faulty node, and its peers may be faulty too.
-            for nodes in ([None] if op == "GridSample" else [blamed, None]) if blamed else ():
+            if not blamed:
+                continue
+            # The search stops at one faulty node, and its peers may be faulty too. None stands for all.
+            for nodes in [None] if op == "GridSample" else [blamed, None]:
                 for cure in self._rewritten(name, nodes, done):
                     done.append(cure.changes)
                     yield cure
@@ -210,8 +206,7 @@ class Ladder:
         )
         if ours != theirs:
             return "its inputs or outputs differ from the original's"
-        failure = self._session.cutter.objection(model)
-        return failure and f"onnx.checker rejects it ({failure})"
+        return self._session.cutter.objection(model)
 
     def _place(self, name: str) -> Path:
         discard(model := self._folder / name / "model.onnx")

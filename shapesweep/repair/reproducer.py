@@ -153,7 +153,8 @@ def commands(case: Case) -> dict[str, str]:
             trtexec += [f"--loadInputs={shlex.quote(loads)}", "--exportOutput=outputs.json"]
         polygraphy.append(f"run {MODEL} --trt --onnxrt --data-loader-script {SCRIPT}")
     else:
-        trtexec += [] if case.stage == "load" else ["--skipInference"]
+        if case.stage != "load":
+            trtexec.append("--skipInference")
         polygraphy.append(f"convert {MODEL} --convert-to trt -o model.engine")
     trtexec += command_lines.trtexec_options(needed, chosen)
     polygraphy += command_lines.polygraphy_shapes(case.ranges, quoted=True)
@@ -178,16 +179,15 @@ def describe(case: Case, folder: Path, summary: str, said: str, environment: Map
     ]
     calls = ({name: array.shape for name, array in feeds.items()} for feeds in (*case.before, case.feeds))
     shapes = ", then on the same context at ".join(map(text.shapes_text, calls))
+    profile = profile or ["All shapes are static."]
+    if _runs(case):
+        profile.append(f"Run at {shapes}")
     less = f", without what `{BUILDER_SCRIPT}` sets" if case.options.builder_script else ""
     sections = [
         f"# {lane.backend} {lane.version} fails in {lane.precision}",
         _block(summary),
         "## Shapes",
-        _block(
-            "\n".join(
-                [*(profile or ["All shapes are static."]), *([f"Run at {shapes}"] if _runs(case) else [])]
-            )
-        ),
+        _block("\n".join(profile)),
         "## To reproduce",
         "In this folder. The script exits with 1 if the fault shows. `expected.npz` holds the outputs of ONNX "
         "Runtime with its optimisations off, for the model before any change of precision. `noise.npz` holds "

@@ -51,16 +51,17 @@ def screen(session: RepairSession, candidates: Sequence[Candidate], activity: st
     """What speaks against each, from one build and the calls that failed, or else one at opt."""
     made = session.side_by_side(candidates, Attempt, partial(_prepared, session), activity)
     trials = [judge([replace(each, experiment="")], session.screening_plan) for each in made]
-    unproven = "it proves nothing about the output that was wrong"
-    return [
-        f"it is {each.status} ({each.message.rstrip('.')})"
-        if each.failed
-        else (unproven if session.symptom.output in each.unproven else "")
-        for each in trials
-    ]
+    return [_objection(each, session.symptom.output) for each in trials]
+
+
+def _objection(trial: Trial, wrong_output: str) -> str:
+    if trial.failed:
+        return f"it is {trial.status} ({trial.message.rstrip('.')})"
+    return "it proves nothing about the output that was wrong" if wrong_output in trial.unproven else ""
 
 
 def _prepared(session: RepairSession, candidate: Candidate, folder: Path) -> Callable[[], Attempt]:
+    """Writes the candidate's model into `folder`, and returns the call that builds and probes it."""
     trial, lane, plan, model = session.trial, session.lane, session.screening_plan, session.prepared.model
     profile, options = candidate.profile or trial.profile, dict(candidate.options)
     shutil.rmtree(folder, ignore_errors=True)
@@ -113,11 +114,8 @@ def fewest_barriers(session: RepairSession) -> tuple[dict[str, tuple[int, int]],
         said = screen(
             session, candidates, f"trying barriers among {text.counted(len(best or every), 'tensor')}"
         )
-        best = min(
-            [part for part, words in zip(parts, said, strict=True) if not words] + ([best] if best else []),
-            key=len,
-            default=(),
-        )
+        passing = [part for part, words in zip(parts, said, strict=True) if not words]
+        best = min(filter(None, [*passing, best]), key=len, default=())
         return [not words for words in said]
 
     try:

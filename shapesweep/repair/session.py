@@ -1,11 +1,11 @@
-"""A failed trial brought back to life: its model, data and backend, and cached questions about them."""
+"""The model, data and backend of a failed trial, and the builds made with them, whose results are kept."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -52,12 +52,13 @@ def opened(
 ) -> Iterator[RepairSession]:
     """Each search makes at most `most` new builds. `explain` and `fix` share its answers, which it keeps in the run."""
     options, folder = Options.of(keywords(findings.plan)), run.absolute() / "explain" / trial.id / ".search"
-    with folders.locked(folder), folders.scratch(folder) as scratch, ExitStack() as stack:
+    with folders.locked(folder), folders.scratch(folder) as scratch:
         (folder / "logs").mkdir(exist_ok=True)
-        host = stack.enter_context(closing(Host(scratch, options.stage_seconds)))
-        yield stack.enter_context(
-            closing(RepairSession(findings, trial, options, host, folder, progress, most))
-        )
+        with (
+            closing(Host(scratch, options.stage_seconds)) as host,
+            closing(RepairSession(findings, trial, options, host, folder, progress, most)) as session,
+        ):
+            yield session
 
 
 class RepairSession:
@@ -85,12 +86,10 @@ class RepairSession:
         self.prepared = preparation.prepare(
             preparation.read(options.model, options), options, host, host.scratch, []
         )
-        recipe, probe = (
-            replace(self.prepared.recipe, signature=self.plan.signature).within(self.plan.ranges),
-            self.symptom.probe,
-        )
+        recipe = replace(self.prepared.recipe, signature=self.plan.signature).within(self.plan.ranges)
         earlier = (plan for plan, _ in findings.history.earlier)
         recipe = replace(recipe, others=past_data.recipes(recipe, self.plan, earlier, folder.parents[2]))
+        probe = self.symptom.probe
         point, case = (probe.point, probe.case) if probe else (trial.profile.opt, recipe.cases[0])
         self.scene = Scene(
             options.model,
@@ -107,9 +106,11 @@ class RepairSession:
         self.machine = can = lanes.describe(host, lane.backend, options.build)
         if can.cannot_run and trial.failed and self.symptom.stage not in ("parse", "build"):
             raise MachineError(f"Trial {trial.id} failed while its engine ran, and here {can.cannot_run}.")
-        for each in host.builders.values():
-            each.most = 1 if can.builds_on_gpu else each.most
-        self.width = 1 if can.builds_on_gpu else min(max(host.jobs // 2, 1), _WIDEST)  # Builds side by side.
+        self.width = min(max(host.jobs // 2, 1), _WIDEST)  # Builds side by side.
+        if can.builds_on_gpu:
+            self.width = 1
+            for each in host.builders.values():
+                each.most = 1
         self._salt = ids.of(_METHOD, trial.id, self.prepared.data_key, can.version, can.gpu, can.driver)
 
     def move_to_largest(self) -> bool:
@@ -148,8 +149,8 @@ class RepairSession:
             )
         return self._worker.service
 
-    def remembered(self, cls: type[T], question: Any, find: Callable[[], T]) -> T:
-        return self._journal.remembered(cls, ids.of(self._salt, self._place, repr(question)), find)
+    def _key(self, question: object) -> str:
+        return ids.of(self._salt, self._place, repr(question))
 
     def forget(self) -> None:
         """Lets the next search ask again, for a failure that comes and goes."""
@@ -179,7 +180,7 @@ class RepairSession:
         activity: str,
     ) -> list[T]:
         """`prepare` writes what a question needs into a folder, and returns what answers it. Answers are remembered."""
-        keys = [ids.of(self._salt, self._place, repr(each)) for each in questions]
+        keys = [self._key(each) for each in questions]
         new = {key: each for key, each in zip(keys, questions, strict=True) if key not in self._journal.facts}
         for batch in (list(new)[n : n + self.width] for n in range(0, len(new), self.width)):
             self.spend(activity)
@@ -272,7 +273,7 @@ class RepairSession:
             except Failed as failed:
                 return Outcome(failed.failure)
 
-        return self.remembered(Outcome, ("carried", piece, head), find)
+        return self._journal.remembered(Outcome, self._key(("carried", piece, head)), find)
 
     @contextmanager
     def _engine(self, cut: Cut) -> Iterator[Worker[Compiler]]:
@@ -280,14 +281,10 @@ class RepairSession:
         host, stage = self.host, self.symptom.stage
         engine = cut.model.with_suffix(".engine")
         task = Task(self.lane.precision, self.options.build, host.cpus)
+        last: Stage = "build" if stage == "build" or self.lane.cannot_run else "load"
+        if stage == "parse":
+            last = "parse"
         with compilers.start(host, self.lane.backend, task, self._log) as worker:
-            last: Stage = (
-                "parse"
-                if stage == "parse"
-                else "build"
-                if stage == "build" or self.lane.cannot_run
-                else "load"
-            )
             compilers.take_to(last, worker.within(host.timeout), cut.model, cut.ranges, engine)
             for earlier in cut.before if last == "load" else ():
                 worker.within(host.timeout).probe(earlier)

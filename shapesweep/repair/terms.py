@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shapesweep.inputs.data import Recipe
 from shapesweep.repair.services.branches import Edit
-from shapesweep.shapes.profiles import InputRange, Point, Profile, Shape
+from shapesweep.shapes.profiles import InputRange, Point, Profile
 from shapesweep.store.sweeps import Yardstick
 from shapesweep.store.trials import Calls
 
@@ -44,14 +44,13 @@ class Piece:
 class Cut:
     """A piece on disk, ready to build. `nodes` are all that it holds, with those that had to come along.
 
-    `reference` is its stored reference run, if it has one, and `shapes` are those of that run's inputs.
+    `reference` is its stored reference run, if it has one.
     """
 
     model: Path
     nodes: tuple[str, ...]
     ranges: Mapping[str, InputRange]
     reference: Path | None
-    shapes: Mapping[str, Shape]
     batch: int
     before: tuple[Path, ...] = ()  # The stored inputs of the earlier calls.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from shapesweep.analysis import ranges, speed
@@ -65,10 +66,14 @@ def verified(findings: Findings, trial: Trial) -> bool:
     return target is not None and bool(target.profiles) and all(each.verified for each in target.profiles)
 
 
-def _state(findings: Findings, trial: Trial) -> str:
+def _failure(findings: Findings, trial: Trial | None) -> str:
+    if trial is None:
+        return ""
     low, _, high = trial.profile.points
     where = f"{text.span_text(findings.plan.signature, low, high)} in {trial.attempt.precision}"
-    return f"{where} is {trial.status}" + (f" ({trial.message.rstrip('.')})" if trial.message else "")
+    return f"the profile with {where} is {trial.status}" + (
+        f" ({trial.message.rstrip('.')})" if trial.message else ""
+    )
 
 
 def objection(before: Findings, after: Findings, trial: Trial) -> str:
@@ -81,19 +86,11 @@ def objection(before: Findings, after: Findings, trial: Trial) -> str:
         or ranges.uncovered(after.space(target), trial.profile.box, boxes)
     ):
         failed = next((each for each in after.trials if each.failed and _lane(each) == _lane(trial)), None)
-        return (
-            f"the profile with {_state(after, failed)}"
-            if failed
-            else "its safe profiles leave out shapes of the trial"
-        )
+        return _failure(after, failed) or "its safe profiles leave out shapes of the trial"
     if not after.plan.lane(*_lane(trial)).cannot_run and not all(each.verified for each in target.profiles):
         return "it builds, but at no shape could it be compared with the original"
-    for old in before.safe.targets:
-        for new in (
-            each
-            for each in after.safe.targets
-            if (each.backend, each.precision) == (old.backend, old.precision)
-        ):
+    for old, new in itertools.product(before.safe.targets, after.safe.targets):
+        if (old.backend, old.precision) == (new.backend, new.precision):
             held = [each.profile.box for each in new.profiles]
             if any(ranges.uncovered(after.space(new), each.profile.box, held) for each in old.profiles):
                 return f"it breaks what worked in {old.precision}"
@@ -136,10 +133,9 @@ def price(after: Findings, trial: Trial) -> str:
 
 
 def objection_to_gain(before: Findings, after: Findings, trial: Trial) -> str:
-    """The same for a cure of the builder's rule. Its sweep may have other axes, so shapes are compared."""
+    """What speaks against a cure of the builder's rule. Its sweep may have other axes, so shapes are compared."""
     old, new = target_of(before, trial), target_of(after, trial)
-    failed = next((each for each in after.trials if each.failed), None)
-    why = f"the profile with {_state(after, failed)}" if failed else ""
+    why = _failure(after, next((each for each in after.trials if each.failed), None))
     if old is None or new is None or not new.profiles:
         return why or "no profile is usable"
 
@@ -151,18 +147,17 @@ def objection_to_gain(before: Findings, after: Findings, trial: Trial) -> str:
         return [findings.plan.signature.shapes(tuple(row)) for row in rows]
 
     for target in before.safe.targets:
-        due = [each.profile.box for each in target.profiles] + (
-            [trial.profile.box] if target is old and trial.failed else []
-        )
+        due = [each.profile.box for each in target.profiles]
+        if target is old and trial.failed:
+            due.append(trial.profile.box)
         if not all(usable(after, target, each) for each in drawn(before, target, due)):
             return why or f"its safe profiles in {target.precision} leave out shapes that they must hold"
     if trial.failed:
         return why if len(new.profiles) > 1 else ""
-    gains = (
-        not usable(before, old, each)
-        for each in drawn(after, new, (each.profile.box for each in new.profiles))
-    )
-    return "" if any(gains) else why or "it gains no shapes"
+    shapes = drawn(after, new, (each.profile.box for each in new.profiles))
+    if all(usable(before, old, each) for each in shapes):
+        return why or "it gains no shapes"
+    return ""
 
 
 def _lane(trial: Trial) -> tuple[str, str]:

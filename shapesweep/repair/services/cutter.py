@@ -110,8 +110,7 @@ class Cutter:
         before = tuple(folder / f"before-{index}" for index in range(len(scene.before)))
         for place, call in zip(before, scene.before, strict=True):
             stored.write(place, tracer.values(fed, *call), Expected({}))
-        shapes = {name: array.shape for name, array in feeds.items()}
-        return Cut(folder / "model.onnx", tuple(nodes), ranges, reference, shapes, self._batch(), before)
+        return Cut(folder / "model.onnx", tuple(nodes), ranges, reference, self._batch(), before)
 
     def _closure(self, tracer: Tracer, kept: Sequence[str]) -> tuple[list[str], list[str]]:
         """Grows past each tensor that cannot be fed. One too large for fp16 would overflow on the way in."""
@@ -203,9 +202,8 @@ class Cutter:
     def _save(self, model: ModelProto, target: Path, feeds: Arrays, outputs: Collection[str]) -> Path:
         """Returns the file of the piece before any conversion."""
         scene = self._scene
-        for node in walking.all_nodes(
-            model.graph
-        ):  # A compiler words its message otherwise for a nameless node.
+        # A compiler words its message otherwise for a nameless node, so each gets back the name that it had.
+        for node in walking.all_nodes(model.graph):
             node.name = self._given.get(node.name, node.name)
         plain = target.with_name("unconverted.onnx") if scene.converts else target
         files.save(model, plain, scene.model.parent)
@@ -276,7 +274,7 @@ class Cutter:
         target.write_bytes(model.SerializeToString())
 
     def rewrite(
-        self, target: Path, name: str, labels: Collection[str] | None, least: Mapping[str, int] | None = None
+        self, target: Path, name: str, labels: Collection[str] | None, least: Mapping[str, int]
     ) -> list[str]:
         return rewrites.rewrite_file(self._scene.model, target, [name], labels, least=least)
 
@@ -290,7 +288,11 @@ class Cutter:
     def objection(self, candidate: Path) -> str:
         """What `onnx.checker` has against a remedy's model. What it has against the original is let pass."""
         failure = files.check_failure(candidate)
-        return failure if failure and not files.check_failure(self._scene.model) else ""
+        return (
+            f"onnx.checker rejects it ({failure})"
+            if failure and not files.check_failure(self._scene.model)
+            else ""
+        )
 
 
 def _leave_in_half(path: Path, outputs: Collection[str]) -> None:
