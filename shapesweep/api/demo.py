@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from shapesweep.gallery import entries
 from shapesweep.gallery.entries import ENTRIES, Entry
 from shapesweep.options import read
 from shapesweep.reporting import summary
+from shapesweep.reporting.terminal import wrapped
 
 _QUICK = "merged-decoder"
 
@@ -35,10 +35,7 @@ class Demo:
 
     def __str__(self) -> str:
         before, after = (
-            "\n".join(
-                textwrap.fill(words, 110, subsequent_indent="  ", break_on_hyphens=False) for words in part
-            )
-            for part in (self.entry.preface(self.planted), self.notes)
+            "\n".join(map(wrapped, part)) for part in (self.entry.preface(self.planted), self.notes)
         )
         return "\n\n".join(filter(None, (before, str(self.sweep), after)))
 

@@ -13,7 +13,7 @@ from shapesweep.analysis.findings import Findings
 from shapesweep.errors import UsageError
 from shapesweep.isolation import host
 from shapesweep.isolation.workers import Launcher
-from shapesweep.options import Options, check_outputs, of_kinds, precedence, read, textfiles
+from shapesweep.options import Options, check_outputs, precedence, read, repeating, textfiles
 from shapesweep.options.read import PathLike
 from shapesweep.reporting import summary
 from shapesweep.shapes import codec, text
@@ -108,10 +108,7 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
     if like:  # The backend and its options are what is being compared.
         usual = any(lane.unasked for lane in like.plan.lanes)
         swept = {} if usual else {"precision": [lane.precision for lane in like.plan.lanes]}
-        chosen = Options.of(swept, of_kinds(like.plan.options, "shapes", "data"), from_spec, given)
-        # A run of whole profiles stores `grid` as exact, although it asked the builder for its rule.
-        if any(rule.confirmed or rule.accepted for rule in like.plan.builder_rules.values()):
-            chosen = replace(chosen, asks_builder=True)
+        chosen = Options.of(swept, repeating(like.plan, "shapes", "data"), from_spec, given)
     with closing(_warmed(chosen)) as launcher:
         from shapesweep.inputs import info
         from shapesweep.sweep import running
@@ -122,11 +119,11 @@ def run(model: PathLike | None = None, *, spec: PathLike | None = None, **option
             chosen = replace(chosen, dim=chosen.dim + moved)
         if not chosen.dry_run:
             return Sweep(chosen.folder, running.run(chosen, like, launcher), chosen.strict)
-        dry = running.dry_run(chosen, launcher)
+        dry = running.dry_run(chosen, like, launcher)
     rows = [
-        {"precision": p, **text.profile_texts(dry.signature, each)}
-        for p in dry.precisions
-        for each in dry.profiles
+        {"precision": precision, **text.profile_texts(dry.signature, each)}
+        for precision, profiles in dry.profiles.items()
+        for each in profiles
     ]
     return Planned(rows, dry.notes)
 

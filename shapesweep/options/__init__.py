@@ -16,7 +16,7 @@ from shapesweep.judge.policy import LIMITS
 from shapesweep.options import read
 from shapesweep.shapes import text
 from shapesweep.store import ids
-from shapesweep.store.sweeps import Tolerances
+from shapesweep.store.sweeps import Plan, Tolerances
 
 # What an option is about. A `local` one has no bearing on results.
 Kind = Literal["shapes", "data", "build", "probing", "budget", "serving", "local"]
@@ -337,6 +337,15 @@ def _displacing(layer: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def of_kinds(given: Mapping[str, Any], *kinds: Kind) -> dict[str, Any]:
     return {name: value for name, value in given.items() if ABOUT[name].kind in kinds}
+
+
+def repeating(plan: Plan, *kinds: Kind) -> dict[str, Any]:
+    """A sweep's options of these kinds. Whole profiles imply `--grid exact`, but only typing it spares the builder."""
+    found = of_kinds(plan.options, *kinds)
+    asked = any(rule.confirmed or rule.accepted for rule in plan.builder_rules.values())
+    if asked and found.get("grid") == "exact":
+        del found["grid"]
+    return found
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import shlex
-import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -14,13 +13,13 @@ from typing import Any
 from shapesweep.analysis.findings import Findings
 from shapesweep.errors import MachineError, UsageError
 from shapesweep.isolation.workers import Failed
-from shapesweep.judge.trials import Trial
 from shapesweep.measure.metrics import needed
 from shapesweep.repair import blame, evidence, reproducer, symptoms
 from shapesweep.repair.blame import Blame, Culprit
 from shapesweep.repair.session import RepairSession, opened
 from shapesweep.reporting import exports
 from shapesweep.reporting.progress import Progress
+from shapesweep.reporting.terminal import wrapped
 from shapesweep.shapes import text
 from shapesweep.store.files import write_text
 
@@ -55,7 +54,7 @@ class Explanation:
         return asdict(self)
 
     def __str__(self) -> str:
-        lines = [textwrap.fill(self.summary, 110, break_long_words=False, break_on_hyphens=False)]
+        lines = [wrapped(self.summary, hanging="")]
         if self.nodes:
             lines.append("")
         for each in self.nodes[:_LISTED]:
@@ -72,7 +71,8 @@ def explain(findings: Findings, run: Path, trial: str | None, most: int, progres
     chosen = symptoms.choose(findings, trial)
     if chosen is None:
         return Explanation(None, f"{nothing_failed(findings, run)} There is nothing to explain.")
-    require_failure(chosen)
+    if why := symptoms.obstacle(chosen):
+        raise UsageError(why)
     folder = run.absolute() / "explain" / chosen.id
     with opened(findings, chosen, run, most, Progress(progress)) as session:
         try:
@@ -92,21 +92,6 @@ def explain(findings: Findings, run: Path, trial: str | None, most: int, progres
 def nothing_failed(findings: Findings, run: Path) -> str:
     unrun = next((lane.cannot_run for lane in findings.plan.lanes if lane.cannot_run), "")
     return f"No trial of {run} failed." + (f" Its engines were only built, as {unrun}." if unrun else "")
-
-
-def require_failure(trial: Trial) -> None:
-    if not trial.failed:
-        raise UsageError(
-            f"Trial {trial.id} did not fail: it is {trial.status}. Leave it out for the worst one."
-        )
-    if trial.shared_with:
-        raise UsageError(
-            f"Trial {trial.id} has the fault of trial {trial.shared_with}, so ask about that one."
-        )
-    if trial.status == "inaccurate" and not symptoms.failing_probes(trial):
-        raise UsageError(f"No engine is at fault in trial {trial.id}: {trial.message}.")
-    if trial.stage in ("convert", "start") and trial.status != "inaccurate":
-        raise UsageError(f"Trial {trial.id} failed before the compiler saw the model: {trial.message}")
 
 
 def named(culprits: Sequence[Culprit]) -> str:
@@ -175,15 +160,10 @@ def _finding(session: RepairSession, found: Blame) -> str:
     assert found.piece is not None
     if overflow := found.overflow:
         peak = f"peaks at {overflow.peak:.3g}" if math.isfinite(overflow.peak) else "is infinite"
-        others = len(session.overflows) - 1
-        return (
-            f"{named(found.culprits[:1])} overflows: its output '{overflow.tensor}' {peak}, and fp16 ends at 65504."
-            + (
-                f" So {'does' if others == 1 else 'do'} {text.counted(others, 'other node')}."
-                if others
-                else ""
-            )
-        )
+        words = f"{named(found.culprits[:1])} overflows: its output '{overflow.tensor}' {peak}, and fp16 ends at 65504."
+        if others := len(session.overflows) - 1:
+            words += f" So {'does' if others == 1 else 'do'} {text.counted(others, 'other node')}."
+        return words
     where = "in" if found.finished else "among"
     if session.symptom.failure:
         together = ", which fail only together" if len(found.culprits) > 1 and found.finished else ""
@@ -203,6 +183,5 @@ def _finding(session: RepairSession, found: Blame) -> str:
     )
     if not makers:
         return f"The error comes of rounding the inputs of {named(amplifiers)} to {session.lane.precision}: {measured}."
-    return f"The error is made {where} {named(makers)}" + (
-        f", and only amplified by {named(amplifiers)}: {measured}." if amplifiers else f": {measured}."
-    )
+    amplified = f", and only amplified by {named(amplifiers)}" if amplifiers else ""
+    return f"The error is made {where} {named(makers)}{amplified}: {measured}."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import shlex
 import shutil
-import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -19,13 +18,13 @@ from shapesweep.isolation.workers import Failed
 from shapesweep.judge.trials import Trial
 from shapesweep.options import Options, of_kinds
 from shapesweep.repair import symptoms, verifying
-from shapesweep.repair.blame import Culprit
-from shapesweep.repair.explaining import named, nothing_failed, require_failure
+from shapesweep.repair.explaining import named, nothing_failed
 from shapesweep.repair.remedies import KEEP_FP32, PROFILES, Cure, Ladder, discard
 from shapesweep.repair.screening import cases_of
 from shapesweep.repair.session import RepairSession, opened
 from shapesweep.reporting import exports, snippets
 from shapesweep.reporting.progress import Progress
+from shapesweep.reporting.terminal import wrapped
 from shapesweep.shapes import text
 from shapesweep.shapes.safe import SafeProfile
 from shapesweep.store import folders, ids
@@ -77,7 +76,7 @@ class Fix:
         ship = self.run and f"shapesweep ship {shlex.quote(_near(self.run))} --out deploy{flag}"
         model = self.model and _near(self.model)
         sections = [
-            textwrap.fill(self.summary, 110, break_long_words=False, break_on_hyphens=False),
+            wrapped(self.summary, hanging=""),
             "\n".join(f"  {each}" for each in details),
             "\n".join(f"{what}: {words}" for what, words in (("Model", model), ("Next", ship)) if words),
         ]
@@ -98,10 +97,11 @@ def fix(
         return Fix(None, f"{nothing_failed(findings, run)} There is nothing to fix.")
     # What a setting does not cure needs another model, and that may well cure both.
     harder = (t for t in findings.trials if t.runs_wrongly and t.beyond_profiles and not t.kernels)
+    first = next((each for each in harder if not symptoms.obstacle(each)), None)
     if (
         not trial
         and chosen.kernels
-        and (first := next(harder, None))
+        and first
         and (done := _fix(findings, run, first, most, progress, depth)).ok
     ):
         return done
@@ -109,8 +109,8 @@ def fix(
 
 
 def _fix(findings: Findings, run: Path, chosen: Trial, most: int, progress: Progress, depth: int) -> Fix:
-    if chosen.failed or not _is_narrowed(findings, chosen):
-        require_failure(chosen)
+    if (why := symptoms.obstacle(chosen)) and (chosen.failed or not _is_narrowed(findings, chosen)):
+        raise UsageError(why)
     folder = run.absolute() / "fix" / chosen.id
     with opened(findings, chosen, run, most, progress) as session:
         folder.mkdir(parents=True, exist_ok=True)
@@ -146,15 +146,15 @@ class _Fixer:
 
     def fix(self) -> Fix:
         for cure in self._ladder.widenings() if _is_narrowed(self._findings, self._trial) else ():
-            if done := self._taken(cure):
+            if done := self._try(cure):
                 return done
         for cure in self._ladder.cures() if self._trial.failed else ():
-            if done := self._by_profile() if cure.name == PROFILES else self._taken(cure):
+            if done := self._by_profile() if cure.name == PROFILES else self._try(cure):
                 return done
         return self._result(self._nothing_worked())
 
     def _sweep(self, cure: Cure, **changed: Any) -> Findings:
-        """Into a folder that begins with this run's failures, so that its engines must pass them."""
+        """Sweeps with a cure. Its folder begins with this run's failures, which its engines must then pass."""
         self._session.progress.say(f"sweeping with {cure.words}")
         model = cure.model or self._keywords["model"]
         options = Options.of(
@@ -194,15 +194,14 @@ class _Fixer:
             and not any("search" in each or "time-budget" in each for each in findings.history.undone or ())
             and findings.history.undone is not None
         )
-        pick = verifying.instead if trial.call_order else verifying.serving
-        profiles, cure = pick(findings, trial), Cure(PROFILES, "other profiles")
+        profiles, cure = verifying.serving(findings, trial), Cure(PROFILES, "other profiles")
         if not profiles and session.lane.ignores_profiles:
             return None
         if not profiles and not searched:
             lane = {"backend": session.lane.backend, "precision": session.lane.precision}
             findings = self._sweep(cure, grid="auto", levels=None, max_builds=_SEARCH_BUILDS, **lane)
-            profiles, run = pick(findings, trial), self._out(cure)
-        if not 0 < len(profiles) <= verifying.MOST_PROFILES:
+            profiles, run = verifying.serving(findings, trial), self._out(cure)
+        if not profiles:
             why = f"no {verifying.MOST_PROFILES} or fewer that work were found to hold the trial's shapes"
             self._rejected.append(replace(cure, name=cure.words, objection=why))
             return None
@@ -210,23 +209,21 @@ class _Fixer:
         what = "Another profile is" if len(rows) == 1 else f"{len(rows)} other profiles are"
         summary = (
             f"The model needs no change. {what} all it takes to hold the working shapes of trial {trial.id}: "
-            f"{'; '.join(row['flags'] for row in rows)}. {_standing(verified, session)}"
+            f"{_flags(rows)}. {_standing(verified, session)}"
         )
         return self._result(summary, profiles=rows, status=_status(verified), run=str(run))
 
-    def _taken(self, cure: Cure) -> Fix | None:
-        """Sweeps with it. If that lays bare a second fault, the ladder is climbed again from there."""
+    def _try(self, cure: Cure) -> Fix | None:
+        """The fix, if the cure's sweep passes. If that shows a second fault, a cure for it is added."""
         trial, objection = self._trial, cure.objection
         if not objection:
             after = self._sweep(cure)
             test = verifying.objection_to_gain if cure.widens else verifying.objection
             objection = test(self._findings, after, trial)
             if cure.name == KEEP_FP32:
+                tests = self._ladder.tests
                 for each in [each for each in after.trials if each.failed][:3]:
-                    self._ladder.tests[each.profile] = (
-                        *self._ladder.tests.get(each.profile, ()),
-                        *cases_of(each),
-                    )
+                    tests[each.profile] = (*tests.get(each.profile, ()), *cases_of(each))
             elif (
                 not cure.widens
                 and self._depth < _MOST_CURES - 1
@@ -242,15 +239,14 @@ class _Fixer:
         return None
 
     def _again(self, after: Findings, cure: Cure, second: Trial) -> Fix | None:
+        """Fixes the `second` fault in the sweep of `cure`, and returns both cures as one."""
         session = self._session
         try:
             more = fix(after, self._out(cure), second.id, session.most, session.progress, self._depth + 1)
         except UsageError:  # It is no fault of an engine.
             return None
-        if (
-            more.run is None
-            or (more.status is None)
-            or verifying.objection(self._findings, Findings(history(Path(more.run))), self._trial)
+        if more.run is None or verifying.objection(
+            self._findings, Findings(history(Path(more.run))), self._trial
         ):
             return None
         model = Path(more.model) if more.model else cure.model
@@ -289,7 +285,7 @@ class _Fixer:
             verifying.price(after, trial),
         ]
         if others:
-            sentences.append(f"Build it with {'; '.join(row['flags'] for row in others)}.")
+            sentences.append(f"Build it with {_flags(others)}.")
         if cure.name == KEEP_FP32:
             sentences.append(
                 f"It is already {trial.attempt.precision} elsewhere, so build it as it is, strongly typed."
@@ -298,12 +294,12 @@ class _Fixer:
             sentences.append("Fewer may do: run it again, or raise --max-builds, to go on.")
         if left := [each.precision for each in after.safe.targets if not each.profiles and not each.unasked]:
             sentences.append(f"In {text.joined(left)}, no profile is safe still.")
-        if (
-            trial.call_order
-            and not cure.model
-            and (others := _rows(self._findings, verifying.instead(self._findings, trial)))
-        ):
-            sentences.append("Or change nothing, and use the profiles that leave the harmful shapes out.")
+        if trial.call_order and not cure.model and not others:
+            others = _rows(self._findings, verifying.serving(self._findings, trial))
+            if others:
+                sentences.append(
+                    "Or change nothing, and use these profiles, which leave the harmful shapes out."
+                )
         targets = self._findings.safe.targets
         working = (each.coverage == 1 for each in targets if each.precision != trial.lane.precision)
         return self._result(
@@ -324,7 +320,11 @@ class _Fixer:
         sentences += [f"Tried {each.name}: {each.objection}." for each in self._rejected]
         if self._trial.failed:
             found = self._ladder.blame
-            sentences += _blame_words(found.culprits, found.finished)
+            if found.culprits:
+                fault = f"The fault is {'in' if found.finished else 'among'} {named(found.culprits)}"
+                sentences.append(f"{fault}, and `shapesweep explain` writes a reproducer for it.")
+            else:
+                sentences.append("No node could be blamed; `shapesweep explain` says why.")
             if session.overflows and not session.lane.converted:
                 sentences.append(
                     "Only a model that shapesweep converts can keep nodes in fp32: sweep the fp32 one in fp16."
@@ -346,11 +346,8 @@ def _rows(findings: Findings, profiles: Sequence[SafeProfile]) -> tuple[dict[str
     )
 
 
-def _blame_words(culprits: Sequence[Culprit], finished: bool) -> list[str]:
-    if not culprits:
-        return ["No node could be blamed; `shapesweep explain` says why."]
-    where = "in" if finished else "among"
-    return [f"The fault is {where} {named(culprits)}, and `shapesweep explain` writes a reproducer for it."]
+def _flags(rows: Sequence[dict[str, str]]) -> str:
+    return "; ".join(row["flags"] for row in rows)
 
 
 def _status(verified: bool) -> str:

@@ -15,12 +15,12 @@ from shapesweep.graphs import files, rewrites
 from shapesweep.inputs import info
 from shapesweep.repair import blame, screening
 from shapesweep.repair.screening import Candidate
-from shapesweep.repair.session import RepairSession, Spent
+from shapesweep.repair.session import RepairSession
 from shapesweep.shapes import text
 from shapesweep.shapes.profiles import Profile
 from shapesweep.store.trials import Calls
 
-KEEP_FP32, _SEPARATE_AXES, PROFILES = "keep-fp32", "separate-axes", "profiles"
+KEEP_FP32, PROFILES = "keep-fp32", "profiles"
 _FOR_REFUSALS = ("squeeze-axes", "early-cast")
 _LEVELS = (2, 0)
 _ROUNDS = 3
@@ -66,13 +66,11 @@ class Ladder:
     def widenings(self) -> Iterator[Cure]:
         """For a builder that takes fewer shapes than the model."""
         session = self._session
-        for name in ([_SEPARATE_AXES] if session.plan.signature.placeholders else []) + ["squeeze-axes"]:
+        names = ["separate-axes", "squeeze-axes"] if session.plan.signature.placeholders else ["squeeze-axes"]
+        for name in names:
             if changes := self._rewrite(model := self._place(name), name, None):
-                failure = session.cutter.objection(model)
-                objection = failure and f"onnx.checker rejects it ({failure})"
-                yield Cure(
-                    name, f"the {name} rewrite", changes, model=model, objection=objection, widens=True
-                )
+                words, objection = f"the {name} rewrite", session.cutter.objection(model)
+                yield Cure(name, words, changes, model=model, objection=objection, widens=True)
 
     def _rewrite(
         self, model: Path, name: str, nodes: Sequence[str] | None, done: Sequence[Sequence[str]] = ()
@@ -90,39 +88,29 @@ class Ladder:
         return ()
 
     def _settings(self) -> list[tuple[str, Any]]:
-        """Those at run time that the failure's factors point to."""
+        """The settings at run time that may cure it, going by the sweep's experiments."""
         trial, session, found = self._trial, self._session, list[tuple[str, Any]]()
         if trial.call_order and session.plan.warm_up is None:
             first = trial.call_order.warm_up[0].point if trial.call_order.warm_up else trial.profile.opt
             found.append(("warm_up", text.point_text(session.plan.signature, first)))
-        if (
-            "specialization" in session.machine.options
-            and session.options.specialization == "both"
-            and trial.calls
-        ):
-            right = [
-                each
-                for each in ("eager", "none")
-                if trial.factors.get(f"kernels {each}", each != trial.kernels)
-            ]
-            unknown = trial.status == "inaccurate" and not trial.kernels and trial.decision.plain
-            found += [("specialization", each) for each in right if not unknown]
+        both_kernels = (
+            "specialization" in session.machine.options and session.options.specialization == "both"
+        )
+        wrong_with_both = trial.status == "inaccurate" and not trial.kernels and trial.decision.plain
+        if both_kernels and trial.calls and not wrong_with_both:
+            for kernels in ("eager", "none"):
+                if trial.factors.get(f"kernels {kernels}", kernels != trial.kernels):
+                    found.append(("specialization", kernels))
         return found
 
     def _screened(self, settings: Sequence[tuple[str, Any]]) -> Iterator[Cure]:
-        try:
-            said = screening.screen(
-                self._session, [Candidate((each,)) for each in settings], "trying other settings"
-            )
-        except Spent:
-            return
+        said = screening.screen(self._session, [Candidate((e,)) for e in settings], "trying other settings")
         for (name, value), objection in zip(settings, said, strict=True):
             flag = f"--{name.replace('_', '-')} {value}"
             label = name.replace("_", "-") + ("" if name == "warm_up" else f"-{value}")
             yield Cure(label, flag, [f"Set {flag}."], {name: value}, objection=objection)
 
     def _barriers(self) -> Iterator[Cure]:
-        self._session.builds = 0
         tensors, finished = screening.fewest_barriers(self._session)
         if not tensors:
             yield Cure("barriers", "barriers", objection="none helps" if finished else "--max-builds ran out")
@@ -140,8 +128,10 @@ class Ladder:
         culprits = self.blame.culprits
         for name, op in rewrites.OPERATORS.items():
             blamed, done = [each.name for each in culprits if each.op == op], list[Sequence[str]]()
-            # The search stops at one faulty node, and its peers may be faulty too.
-            for nodes in ([None] if op == "GridSample" else [blamed, None]) if blamed else ():
+            if not blamed:
+                continue
+            # The search stops at one faulty node, and its peers may be faulty too. None stands for all.
+            for nodes in [None] if op == "GridSample" else [blamed, None]:
                 for cure in self._rewritten(name, nodes, done):
                     done.append(cure.changes)
                     yield cure
@@ -158,10 +148,7 @@ class Ladder:
 
     @cached_property
     def blame(self) -> blame.Blame:
-        self._session.builds = 0
-        found = blame.locate(self._session)
-        self._session.builds = 0
-        return found
+        return blame.locate(self._session)
 
     def _fails_in_fp32(self) -> bool:
         own = self._trial
@@ -177,7 +164,6 @@ class Ladder:
         session, model = self._session, self._place(name)
         if not (changes := self._rewrite(model, name, nodes, done)):
             return
-        session.builds = 0
         candidate = Candidate(model=(str(model), info.read(model).digest()))
         objection = self._unfit(model) or screening.screen(session, [candidate], f"trying {name}")[0]
         yield Cure(name, f"the {name} rewrite", changes, model=model, objection=objection)
@@ -220,8 +206,7 @@ class Ladder:
         )
         if ours != theirs:
             return "its inputs or outputs differ from the original's"
-        failure = self._session.cutter.objection(model)
-        return failure and f"onnx.checker rejects it ({failure})"
+        return self._session.cutter.objection(model)
 
     def _place(self, name: str) -> Path:
         discard(model := self._folder / name / "model.onnx")

@@ -48,19 +48,20 @@ class Candidate:
 
 
 def screen(session: RepairSession, candidates: Sequence[Candidate], activity: str) -> list[str]:
-    """What speaks against each, from one build and the calls that failed, or else one at opt. Raises Spent."""
+    """What speaks against each, from one build and the calls that failed, or else one at opt."""
     made = session.side_by_side(candidates, Attempt, partial(_prepared, session), activity)
     trials = [judge([replace(each, experiment="")], session.screening_plan) for each in made]
-    unproven = "it proves nothing about the output that was wrong"
-    return [
-        f"it is {each.status} ({each.message.rstrip('.')})"
-        if each.failed
-        else (unproven if session.symptom.output in each.unproven else "")
-        for each in trials
-    ]
+    return [_objection(each, session.symptom.output) for each in trials]
+
+
+def _objection(trial: Trial, wrong_output: str) -> str:
+    if trial.failed:
+        return f"it is {trial.status} ({trial.message.rstrip('.')})"
+    return "it proves nothing about the output that was wrong" if wrong_output in trial.unproven else ""
 
 
 def _prepared(session: RepairSession, candidate: Candidate, folder: Path) -> Callable[[], Attempt]:
+    """Writes the candidate's model into `folder`, and returns the call that builds and probes it."""
     trial, lane, plan, model = session.trial, session.lane, session.screening_plan, session.prepared.model
     profile, options = candidate.profile or trial.profile, dict(candidate.options)
     shutil.rmtree(folder, ignore_errors=True)
@@ -113,15 +114,13 @@ def fewest_barriers(session: RepairSession) -> tuple[dict[str, tuple[int, int]],
         said = screen(
             session, candidates, f"trying barriers among {text.counted(len(best or every), 'tensor')}"
         )
-        best = min(
-            [part for part, words in zip(parts, said, strict=True) if not words] + ([best] if best else []),
-            key=len,
-            default=(),
-        )
+        passing = [part for part, words in zip(parts, said, strict=True) if not words]
+        best = min(filter(None, [*passing, best]), key=len, default=())
         return [not words for words in said]
 
     try:
-        found, finished = shrinking.fewest(tuple(every), hold, max(session.width - 1, 2)) or (), True
+        with session.budget():
+            found, finished = shrinking.fewest(tuple(every), hold, max(session.width - 1, 2)) or (), True
     except Spent:
         found, finished = best, False
     return {name: every[name] for name in found}, finished
@@ -162,15 +161,12 @@ def fewest_in_fp32(
 
     near = {*blamed, *needed}
     near |= {n for n in outline if near & set(parents[n])} | {p for n in near for p in parents.get(n, ())}
-    guesses = [(), blamed, near, shrinking.reached(near, parents), outline]
+    groups = [(), blamed, near, shrinking.reached(near, parents), outline]
+    guesses = dict.fromkeys(tuple(n for n in outline if n in each and n not in needed) for each in groups)
     try:
-        for guess in dict.fromkeys(
-            tuple(n for n in outline if n in each and n not in needed) for each in guesses
-        ):
-            if passes(guess):
-                if guess:
-                    shrinking.shrink(guess, passes, parents)
-                break
+        with session.budget():
+            if guess := next(filter(passes, guesses), None):
+                shrinking.shrink(guess, passes, parents)
     except Spent:
         return best, False
     return best, True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from shapesweep.analysis import speed
+from shapesweep.analysis import goals, speed
 from shapesweep.analysis.findings import Findings
 from shapesweep.judge.gates import FAILING
 from shapesweep.judge.trials import Trial
@@ -27,16 +28,24 @@ def twin(findings: Findings, trial: Trial) -> Trial | None:
 
 
 def serving(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
-    """A few safe profiles that hold all the shapes of a trial, those it failed at included; or none."""
+    """A few safe profiles that hold all the shapes of a trial, those it failed at included; or none.
+
+    For a fault of the call order, they leave out the shapes that are harmful as a first call, or the corner
+    of an assumed minimum that holds those.
+    """
     target, box = target_of(findings, trial), trial.profile.box
     if target is None or findings.plan.signature.axes == ():
         return ()
     profiles = [each for each in target.profiles if each.profile.box.meets(box)]
     if len(profiles) > MOST_PROFILES or trial.profile in (each.profile for each in profiles):
         return ()
-    if findings.space(target).uncovered(box, [each.profile.box for each in profiles]):
+    harmful = [trial.call_order.harmful, *findings.standing(target).harmful] if trial.call_order else []
+    boxes = [each.profile.box for each in profiles]
+    if harmful and any(goals.lacks_only_corner(each, box, findings.plan) for each in boxes):
+        return profiles
+    if findings.space(target).uncovered(box, [*harmful, *boxes]):
         return ()
-    return profiles if _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
+    return profiles if harmful or _right_where_wrong(findings, target, trial.points(*FAILING)) else ()
 
 
 def instead(findings: Findings, trial: Trial) -> Sequence[SafeProfile]:
@@ -61,10 +70,14 @@ def verified(findings: Findings, trial: Trial) -> bool:
     return target is not None and bool(target.profiles) and all(each.verified for each in target.profiles)
 
 
-def _state(findings: Findings, trial: Trial) -> str:
+def _failure(findings: Findings, trial: Trial | None) -> str:
+    if trial is None:
+        return ""
     low, _, high = trial.profile.points
     where = f"{text.span_text(findings.plan.signature, low, high)} in {trial.attempt.precision}"
-    return f"{where} is {trial.status}" + (f" ({trial.message.rstrip('.')})" if trial.message else "")
+    return f"the profile with {where} is {trial.status}" + (
+        f" ({trial.message.rstrip('.')})" if trial.message else ""
+    )
 
 
 def objection(before: Findings, after: Findings, trial: Trial) -> str:
@@ -77,19 +90,11 @@ def objection(before: Findings, after: Findings, trial: Trial) -> str:
         or after.space(target).uncovered(trial.profile.box, boxes)
     ):
         failed = next((each for each in after.trials if each.failed and _lane(each) == _lane(trial)), None)
-        return (
-            f"the profile with {_state(after, failed)}"
-            if failed
-            else "its safe profiles leave out shapes of the trial"
-        )
+        return _failure(after, failed) or "its safe profiles leave out shapes of the trial"
     if not after.plan.lane(*_lane(trial)).cannot_run and not all(each.verified for each in target.profiles):
         return "it builds, but at no shape could it be compared with the original"
-    for old in before.safe.targets:
-        for new in (
-            each
-            for each in after.safe.targets
-            if (each.backend, each.precision) == (old.backend, old.precision)
-        ):
+    for old, new in itertools.product(before.safe.targets, after.safe.targets):
+        if (old.backend, old.precision) == (new.backend, new.precision):
             held = [each.profile.box for each in new.profiles]
             if any(after.space(new).uncovered(each.profile.box, held) for each in old.profiles):
                 return f"it breaks what worked in {old.precision}"
@@ -108,7 +113,7 @@ def second_fault(after: Findings, trial: Trial) -> Trial | None:
     failed = [
         each
         for each in after.trials
-        if each.failed and each.attempt.thorough and each.cause not in ("precision", "conversion")
+        if each.failed and each.attempt.thorough and not each.blameless
         if not ((target := target_of(after, each)) and target.coverage == 1)
     ]
     return None if any(map(is_the_first, failed)) else next(iter(failed), None)
@@ -132,10 +137,9 @@ def price(after: Findings, trial: Trial) -> str:
 
 
 def objection_to_gain(before: Findings, after: Findings, trial: Trial) -> str:
-    """The same for a cure of the builder's rule. Its sweep may have other axes, so shapes are compared."""
+    """What speaks against a cure of the builder's rule. Its sweep may have other axes, so shapes are compared."""
     old, new = target_of(before, trial), target_of(after, trial)
-    failed = next((each for each in after.trials if each.failed), None)
-    why = f"the profile with {_state(after, failed)}" if failed else ""
+    why = _failure(after, next((each for each in after.trials if each.failed), None))
     if old is None or new is None or not new.profiles:
         return why or "no profile is usable"
 
@@ -147,18 +151,17 @@ def objection_to_gain(before: Findings, after: Findings, trial: Trial) -> str:
         return [findings.plan.signature.shapes(tuple(row)) for row in rows]
 
     for target in before.safe.targets:
-        due = [each.profile.box for each in target.profiles] + (
-            [trial.profile.box] if target is old and trial.failed else []
-        )
+        due = [each.profile.box for each in target.profiles]
+        if target is old and trial.failed:
+            due.append(trial.profile.box)
         if not all(usable(after, target, each) for each in drawn(before, target, due)):
             return why or f"its safe profiles in {target.precision} leave out shapes that they must hold"
     if trial.failed:
         return why if len(new.profiles) > 1 else ""
-    gains = (
-        not usable(before, old, each)
-        for each in drawn(after, new, (each.profile.box for each in new.profiles))
-    )
-    return "" if any(gains) else why or "it gains no shapes"
+    shapes = drawn(after, new, (each.profile.box for each in new.profiles))
+    if all(usable(before, old, each) for each in shapes):
+        return why or "it gains no shapes"
+    return ""
 
 
 def _lane(trial: Trial) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from shapesweep.errors import UsageError
 from shapesweep.inputs import info
-from shapesweep.options import of_kinds
+from shapesweep.options import repeating
 from shapesweep.store.sweeps import Plan
 
 
@@ -23,7 +23,7 @@ def _unchanged(path: str, digest: str) -> Path:
 def keywords(plan: Plan) -> dict[str, Any]:
     """The keywords of `run` for the file that a sweep built. Refuses if that file has changed."""
     source = _unchanged(plan.source or plan.model, plan.digest)
-    found = of_kinds(plan.options, "shapes", "data", "build", "probing")
+    found = repeating(plan, "shapes", "data", "build", "probing")
     # After --rewrite, the file that was built is not the one that it was judged by.
     rewritten = found.pop("rewrite", None) or plan.original_digest not in ("", plan.digest)
     found.setdefault(

@@ -99,12 +99,11 @@ def _published(journal: Journal, options: Options) -> Findings:
 @dataclass(frozen=True)
 class DryRun:
     signature: Signature
-    precisions: tuple[str, ...]
-    profiles: tuple[Profile, ...]
+    profiles: dict[str, list[Profile]]  # By precision.
     notes: tuple[str, ...]
 
 
-def dry_run(options: Options, launcher: Launcher | None = None) -> DryRun:
+def dry_run(options: Options, like: History | None = None, launcher: Launcher | None = None) -> DryRun:
     """Asks the model but no builder, and leaves nothing behind."""
     model = preparation.check(options)
     with (
@@ -114,6 +113,12 @@ def dry_run(options: Options, launcher: Launcher | None = None) -> DryRun:
         rules = RuleFinder(resources, None)
         rule = rules.model_rules().rule
         space = Space(rules.request.signature, rules.envelope([rule]), [rule])
-    profiles = grid.plan(options.grid, rules.request, space, options.levels)[: options.max_builds]
+
+    def profiles(precision: str) -> list[Profile]:
+        if like:
+            return list(schedule.repeated(like, space.signature, precision, options.backend[0]))
+        return grid.plan(options.grid, rules.request, space, options.levels)
+
     precisions = lanes.precisions(options.precision, model.model.native)
-    return DryRun(space.signature, precisions, tuple(profiles), tuple(resources.notes))
+    planned = {each: profiles(each)[: options.max_builds] for each in precisions}
+    return DryRun(space.signature, planned, tuple(resources.notes))

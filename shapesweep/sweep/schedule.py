@@ -19,6 +19,7 @@ from shapesweep.planning import grid, traffic
 from shapesweep.planning.jobs import Costs, Job, Limits, Purpose, Track
 from shapesweep.planning.planner import Schedule, next_jobs
 from shapesweep.shapes import cases
+from shapesweep.shapes.axes import Signature
 from shapesweep.shapes.profiles import Point, Profile
 from shapesweep.shapes.request import Request
 from shapesweep.shapes.space import Space
@@ -125,10 +126,8 @@ class Queue:
         self._starts: Mapping[str, set[Point]] = {}  # As the planner last saw them.
         self._tracks = []
         for lane in self._plan.lanes:
-            space, exactly = (
-                self._local.spaces[lane.backend],
-                _repeated(like, lane, self._plan) if like else {},
-            )
+            space = self._local.spaces[lane.backend]
+            exactly = repeated(like, space.signature, lane.precision, lane.backend) if like else {}
             given = list(exactly) if like else first_profiles(options, request, space, lane, self._plan)
             standing, salt = Standing(self._plan, lane, []), self._salt(lane, space)
             self._tracks.append(Track(standing, space, given, salt, exactly, self._made, places=places))
@@ -237,14 +236,14 @@ class Queue:
                     self._local.converter.model(track.lane)
 
 
-def _repeated(like: History, lane: Lane, plan: Plan) -> Mapping[Profile, Calls]:
+def repeated(like: History, signature: Signature, precision: str, backend: str) -> Mapping[Profile, Calls]:
     """The other run's trials, at this precision if it has it. One that gave no output gets the usual probes."""
-    if like.plan.signature.axes != plan.signature.axes:
-        theirs, ours = (", ".join(each.signature.axes) for each in (like.plan, plan))
+    if like.plan.signature.axes != signature.axes:
+        theirs, ours = (", ".join(each.axes) for each in (like.plan.signature, signature))
         raise UsageError(f"--like: that run's axes ({theirs}) are not this model's ({ours}).")
     attempts = [each for group in like.attempts.values() for each in group if not each.experiment]
-    attempts = [each for each in attempts if each.precision == lane.precision] or attempts
-    attempts = [each for each in attempts if each.backend == lane.backend] or attempts
+    attempts = [each for each in attempts if each.precision == precision] or attempts
+    attempts = [each for each in attempts if each.backend == backend] or attempts
     probes: dict[Profile, list[Probe]] = {}
     for attempt in attempts:
         probes.setdefault(attempt.profile, []).extend(

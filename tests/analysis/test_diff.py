@@ -7,6 +7,8 @@ import pytest
 
 from shapesweep import Sweep, UsageError
 from shapesweep.api.diff import diff
+from shapesweep.options import Options
+from shapesweep.sweep.reopening import keywords
 from tests.models.cases import Net
 from tests.support import ENVIRONMENT, cli, cli_json, save, sweep
 
@@ -136,6 +138,15 @@ def test_like_asks_the_builder_if_the_first_run_did(model):
     second = sweep(model("deconv_residual"), like="a", out="b", **options)
     assert first.findings.plan.builder_rules
     assert second.findings.plan.builder_rules == first.findings.plan.builder_rules
+    assert Options.of(keywords(first.findings.plan)).asks_builder  # As `fix` and `ship` reopen it.
+
+
+def test_a_dry_run_like_another_lists_its_profiles(model):
+    first = sweep(model("deconv_residual"), max="2x3x16x16", backend="onnxruntime", max_builds=2, probes=2)
+    planned = sweep(model("deconv_residual"), like=first.folder, backend="onnxruntime", dry_run=True)
+    assert sorted(each["max"] + each["opt"] + each["min"] for each in planned.rows) == sorted(
+        first.trials["max"] + first.trials["opt"] + first.trials["min"]
+    )
 
 
 def test_an_interrupted_run_is_said(baseline):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from shapesweep.graphs.precisions.sizes import HALF_MAX
 from shapesweep.repair.services.tracing import Arrays, Tracer
 from shapesweep.repair.terms import Overflow
 from shapesweep.shapes.profiles import Point
 
-HALF_MAX = 65504.0
 _FILL = 1e30  # Beyond this a value stands for minus infinity in a mask, and converting clamps it.
 _AT_ONCE = 128  # Tensors held in memory together.
 
