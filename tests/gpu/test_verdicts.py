@@ -6,6 +6,7 @@ import pytest
 from tests.models import faults
 from tests.support import prose, save, spans
 from tests.support import sweep as quiet_sweep
+from tests.sweep.test_integers import mask
 
 pytestmark = pytest.mark.gpu
 
@@ -75,6 +76,14 @@ def test_a_fault_in_the_box_head_is_caught(model):
     result = sweep(faulty, reference_model=model("rtdetr"), probes=4, **DETECTOR)
     assert statuses(result, "fp32") == {"inaccurate"}
     assert "pred_boxes" in result.trials.message[0]
+
+
+def test_one_wrong_row_of_a_mask_is_told_from_what_rounding_flips():
+    options = {"max": "4x3x256x16", "grid": "exact", "probes": 4, "precision": BOTH}
+    right = sweep(mask("right.onnx", 256), **options)
+    assert set(right.trials.status) == {"verified"} and (right.probes.error > 0).any()
+    wrong = sweep(mask("wrong.onnx", 256, inverted=1), reference_model="right.onnx", **options)
+    assert statuses(wrong, "fp32") == {"inaccurate"} and not wrong.ok
 
 
 def test_a_bert_that_ignores_its_mask_is_caught(model):
