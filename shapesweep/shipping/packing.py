@@ -58,6 +58,19 @@ def foreign_files(folder: Path) -> list[str]:
     return sorted(each.relative_to(folder).as_posix() for each in folder.rglob("*") if not is_ours(each))
 
 
+def other_purpose(folder: Path, backend: str, safe: SafeRanges) -> str:
+    """How the shipment in a folder differs, if whatever serves it could not take the new one in its place."""
+    if not (folder / MANIFEST).exists():
+        return ""
+    old = json.loads((folder / MANIFEST).read_bytes())
+    if old.get("backend", backend) != backend:
+        return f"for {old['backend']}"
+    for side, tensors in (("inputs", safe.signature.inputs), ("outputs", safe.outputs)):
+        if side in old and {each["name"] for each in old[side]} != {each.name for each in tensors}:
+            return f"of {old['model']['name']}, with other {side}"
+    return ""
+
+
 def _sealed(manifest: dict[str, Any]) -> bytes:
     """With the digest of the rest of itself, by which an edit shows."""
     rest = {name: value for name, value in manifest.items() if name != _SEAL}

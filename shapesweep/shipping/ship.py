@@ -80,6 +80,8 @@ def ship(
         _staged(out) as (work, staged),
         opened(preparation.read(options.model, options), options, work, None) as resources,
     ):
+        if other := packing.other_purpose(out, target.backend, findings.safe):
+            raise UsageError(f"{out} holds a shipment {other}. Choose another --out, or delete that one.")
         joiner = _joiner(resources, findings, target, run)
         if joiner.lane.cannot_run and not accept_built:
             return _unchecked(joiner.lane.cannot_run, target)

@@ -64,6 +64,11 @@ def _sweep(resources: Resources, journal: Journal, like: History | None) -> None
     rules.join_names(backends)
     maker = PlanMaker(resources, journal, rules)
     resumed = journal.latest and journal.latest.digest == resources.prepared.digest
+    if resumed and (hidden := {lane.backend for lane in journal.plan.lanes} - {b.name for b in backends}):
+        both = ",".join([*sorted(hidden), *(each.name for each in backends)])
+        resources.progress.tell(
+            f"{resources.folder} held a sweep on another backend. --backend {both} shows both."
+        )
     if not (
         resumed
         or like

@@ -63,6 +63,20 @@ def test_nor_is_a_file_that_comes_while_it_runs(run, monkeypatch):
     assert Path("served/notes").exists() and Path("served/guard.py").exists()
 
 
+def test_a_shipment_for_another_backend_or_interface_is_not_replaced(run):
+    pytest.importorskip("tensorrt_rtx")
+    before = Path("served/manifest.json").read_bytes()
+    built = sweep("model.onnx", **QUICK | {"backend": "tensorrt-rtx"}, build_only=True, out="built")
+    with pytest.raises(shapesweep.UsageError, match="holds a shipment for onnxruntime"):
+        shapesweep.ship(built, "served", accept_built=True, progress=False)
+    g = Net()
+    g.output(g.Tanh(g.input("other", ["n", 512])), 2)
+    onnx.save(g.model(), "other.onnx")
+    with pytest.raises(shapesweep.UsageError, match=r"of model\.onnx, with other inputs"):
+        shapesweep.ship(sweep("other.onnx", **QUICK), "served", progress=False)
+    assert Path("served/manifest.json").read_bytes() == before
+
+
 def test_a_manifest_of_release_0_2_is_carried_along(run):
     with tarfile.open(ROOT / "tests/data/release-0.2.tar.xz") as archive:
         archive.extractall("old", filter="data")

@@ -36,9 +36,9 @@ def decide(feeds: Arrays) -> guard.Decision:
     """Only you know how to pad your data and crop the results, so a shape that needs it is refused here."""
     decision = guard.check(feeds)
     if not decision:
-        raise ValueError(
-            f"{decision.verdict}: {decision.reason}. Pad to: {decision.pad_to}. Split into: {decision.split}."
-        )
+        pad = f" Pad to: {decision.pad_to}." if decision.pad_to else ""
+        split = f" Split into: {decision.split}." if decision.split else ""
+        raise ValueError(f"{decision.verdict}: {decision.reason}.{pad}{split}")
     return decision
 
 
