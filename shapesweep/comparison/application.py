@@ -27,7 +27,7 @@ from shapesweep.measure.matching import Expected
 from shapesweep.measure.metrics import broken, needed
 from shapesweep.measure.noise import Estimate
 from shapesweep.shapes.cases import SAMPLE
-from shapesweep.store.sweeps import Yardstick
+from shapesweep.store.sweeps import Tolerances, Yardstick
 from shapesweep.store.trials import Measurement
 from shapesweep.sweep.services import stored
 from shapesweep.sweep.services.reference import Reference, Run
@@ -81,7 +81,14 @@ class Application:
 
     def measure(self) -> list[Measurement]:
         """The application's outputs against the right ones."""
-        return self._measure(self._right, self._noise)
+        return self.with_margins(self._measure(self._right, self._noise))
+
+    def with_margins(self, measured: Sequence[Measurement]) -> list[Measurement]:
+        """With how far coarser rounding moves the outputs that follow a choice, where that matters."""
+        if not any(map(Gate(Tolerances(), self._yardstick.precision).needs_margin, measured)):
+            return list(measured)
+        jumps = self._reference.jumps(self._folder / "right", self._yardstick)
+        return [replace(each, jump=jumps.get(each.output)) for each in measured]
 
     def read(self, outputs: Sequence[str], partial: bool) -> list[str]:
         """Takes the application's outputs. Returns what the user should know about them."""

@@ -103,6 +103,7 @@ def _run(scene: Scene, check: EngineCheck, worker: Worker[Compiler], yardstick: 
         worker.within(host.timeout).probe(scene.stored)
         scene.application.service.use(yardstick)
         measured = worker.service.measure(scene.stored, yardstick, scene.options.atol)
+        measured = tuple(scene.application.service.with_margins(measured))
         outputs = worker.within(host.timeout).infer(scene.application.service.feeds())
     except Failed as failed:
         found = causes.diagnose(failed.failure)

@@ -6,9 +6,10 @@ from collections import Counter
 
 from onnx import ModelProto, NodeProto
 
+from shapesweep.graphs.functions import inlined
 from shapesweep.graphs.precisions import magnitudes
 from shapesweep.graphs.rewrites.ceil_pool import overhangs
-from shapesweep.graphs.walking import STANDARD, Index, all_nodes, inlined, operator_name
+from shapesweep.graphs.walking import STANDARD, Index, all_nodes, operator_name
 
 RANDOM = {
     "RandomNormal",

@@ -8,19 +8,11 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from shapesweep.errors import UsageError
 
 STANDARD = ("", "ai.onnx")  # The domain of ONNX's own operators has two names.
-
-
-def inlined(model: ModelProto) -> ModelProto:
-    """A copy with each call of a local function replaced by its body, or the model itself if it has none."""
-    if not model.functions:
-        return model
-    sort_nodes(model.graph)  # Calls are numbered in turn, and every reader of a file must get the same names.
-    return inliner.inline_local_functions(model)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from shapesweep.errors import UsageError
 from shapesweep.graphs import files, selections, skeleton, walking
+from shapesweep.graphs.functions import inlined
 from shapesweep.graphs.precisions.native import has_fp32, native_precision
 from shapesweep.graphs.rewrites.barriers import BARRIER
 from shapesweep.inputs import roles, uses
@@ -55,7 +56,7 @@ class ModelInfo:
 def read(path: Path) -> ModelInfo:
     """Raises UsageError, naming the cause, for a file that is not a whole ONNX model."""
     stored = skeleton.load(path)
-    model = walking.inlined(stored)
+    model = inlined(stored)
     graph = model.graph
     index = walking.Index(graph)
     # Runtimes take nodes in any order. The index keeps the file's, which the synthetic data follows.

@@ -138,11 +138,24 @@ class Gate:
         own_doing = found.error > limit and found.exact is not None and not self.blindness(found.exact)
         blind = blind or ("" if own_doing else self.blindness(noise))
         if noise.share is None:
-            return blind, noise.error, *_flips(found, noise, limit)
+            return blind, noise.error, *self._flips(found, noise)
         multiple = policy.GATE if blind else self.multiple(noise)
         # The cost of a swap among near-ties is in `peak`.
         swap = found.peak / max(PEAK_WEIGHT * limit, policy.GATE * noise.peak) if found.matched else 0.0
         return blind, noise.error, multiple * noise.share, max(_over(found.over, multiple), swap)
+
+    def _flips(self, found: Measurement, noise: Noise) -> tuple[float, float]:
+        """For integers: the share that may differ, and the error over that.
+
+        In fp32, coarser runs tell how many can tip. One more may be chance, so up to the limit it is only doubtful.
+        A narrower type also flips values by underflow, which no run here imitates.
+        """
+        limit = policy.LIMITS[self.precision]
+        most = max(limit, policy.LEAST_GATE * noise.size) if found.jumpy else limit
+        if found.jump is None or self.below_fp32:
+            return most, needed(found) / most
+        allowed = min(max(policy.GATE * noise.size, found.jump), most)
+        return allowed, max(needed(found) / most, min(needed(found) / max(allowed, 1e-300), policy.NEAR))
 
     def multiple(self, noise: Noise) -> float:
         """How many times this noise is allowed over a whole output."""
@@ -197,7 +210,8 @@ class Gate:
         """Whether it matters if the reference is at a tie. A tolerance may be dropped later, so that is left aside."""
         if not found.jumpy or found.jump is not None or found.nonfinite:
             return False
-        if found.noise and found.noise.share is None and needed(found) > policy.GATE * found.noise.size:
+        noise = found.noise
+        if noise and noise.share is None and not self.below_fp32 and needed(found) > policy.GATE * noise.size:
             return True
         return replace(self, tolerances=Tolerances()).rule(found).rule in ("beyond", "broken")
 
@@ -229,17 +243,6 @@ class Gate:
 
 def gravity(found: Measurement, ruling: Ruling) -> tuple[tuple[bool, ...], float]:
     return ruling.gravity, needed(found)
-
-
-def _flips(found: Measurement, noise: Noise, limit: float) -> tuple[float, float]:
-    """For integers: the share that may differ, and the error over that.
-
-    A few runs with rounding may flip nothing, so coarser runs tell how many can tip. One more than those may be
-    chance too, so any share up to the limit is no worse than doubtful.
-    """
-    most = max(limit, policy.LEAST_GATE * noise.size) if found.jumpy else limit
-    allowed = most if found.jump is None else min(max(policy.GATE * noise.size, found.jump), most)
-    return allowed, max(needed(found) / most, min(needed(found) / max(allowed, 1e-300), policy.NEAR))
 
 
 def _over(ratios: Ratios, multiple: float) -> float:

@@ -92,9 +92,10 @@ def _integers(name: str, got: np.ndarray, want: np.ndarray, rounded: bool) -> Me
     # Buffers start with every bit set, and rounding does not explain that value.
     blank = 255 if got.dtype == np.uint8 else -1
     unwritten = 0 if blank in values.tolist() else int((got.astype(np.float64) == blank).sum())
-    # However few they are, flips do not take values to over twice the size of any right one.
-    reach, right = (max(float(np.nan_to_num(np.abs(a.astype(np.float64)).max())), 1.0) for a in (got, want))
-    return Measurement(name, share, max(reach / right - 2, 0.0), largest, nonfinite=unwritten)
+    # Many different values show their range, and no flip gives over twice the largest. A few labels show none.
+    reach, right = (float(np.nan_to_num(np.abs(a.astype(np.float64)).max())) for a in (got, want))
+    beyond = max(reach / right - 2, 0.0) if len(values) >= _LEVELS else 0.0
+    return Measurement(name, share, beyond, largest, nonfinite=unwritten)
 
 
 def _floats(name: str, got: np.ndarray, want: np.ndarray, typical: float) -> Measurement:
@@ -140,17 +141,13 @@ def set_aside(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray
     large, rest = (magnitude >= MASKED) & ~masked, magnitude[magnitude < MASKED]
     # A fill value stands far from everything else, and hardly varies.
     apart = large.any() and rest.size and rest.max() < MASKED / 20
+    lost = masked & ~((np.abs(got) >= MASKED) & (np.sign(got) == np.sign(want)))
     if apart and np.ptp(magnitude[large]) < _VARIATION and (want[large] < 0).all():
+        lost |= large & (got > -MASKED / 2)
         got, want = _shrunk(got, want, large, float(np.sqrt(np.mean(rest**2))) or 1.0)
-    agreed = (np.abs(got) >= MASKED) & (np.sign(got) == np.sign(want))
     broken = ~np.isfinite(got) & ~masked & ~np.isnan(want)
     aside = masked | broken | np.isnan(want)
-    return (
-        np.where(aside, 0, got),
-        np.where(aside, 0, want),
-        int(broken.sum()),
-        bool((masked & ~agreed).any()),
-    )
+    return np.where(aside, 0, got), np.where(aside, 0, want), int(broken.sum()), bool(lost.any())
 
 
 def _shrunk(

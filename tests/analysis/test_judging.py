@@ -68,7 +68,7 @@ def test_masked_scores_neither_drown_a_fault_nor_raise_an_alarm(fill):
     got = changed(want, slice(50, None), -65504)
     assert passes(got, want)
     assert not passes(changed(got, 0, 5), want)
-    assert not passes(changed(got, 99, 0), want)
+    assert metrics.measure("y", changed(got, 99, -1), want).error >= 1
 
 
 @pytest.mark.parametrize("level", [-1e4, -2e4, -1e5, -1e9])
@@ -96,8 +96,9 @@ def test_integers_are_exact_unless_they_come_from_a_threshold():
     assert passes(flipped, want, THRESHOLD)
 
 
-def test_a_flip_gives_no_label_far_beyond_the_right_ones():
-    want = np.abs(3 * normal(128, 128)).astype(np.int64)
+def test_a_flip_may_give_a_rare_label_but_no_quantity_far_beyond_the_right_ones():
+    assert passes(changed(labels := (normal(128, 128) > 0).astype(np.int64), (0, 0), 90), labels, THRESHOLD)
+    want = np.abs(30 * normal(128, 128)).astype(np.int64)
     assert passes(changed(want, (0, 0), want.max() + 1), want, THRESHOLD)
     assert not passes(changed(want, (0, 0), 777), want, THRESHOLD)
 

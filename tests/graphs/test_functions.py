@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 from shapesweep.errors import UsageError
 from shapesweep.gallery.net import Net
 from shapesweep.graphs import files, risks
+from shapesweep.graphs.functions import inlined
+from shapesweep.graphs.walking import attribute
 from shapesweep.inputs import info
 from tests.support import save, sweep
 
@@ -84,3 +86,42 @@ def test_a_fault_behind_the_higher_ids_of_a_function_is_caught():
     assert set(sweep(right, **options).trials.status) == {"verified"}
     wrong = sweep(ranker("wrong.onnx", 100), reference_model=right, **options)
     assert set(wrong.trials.status) == {"inaccurate"}
+
+
+def calling(*functions, inputs=("x",)):
+    net = Net()
+    net.input("x", ["n", 16])
+    net.output(net.Outer(*inputs, domain="local"), 2)
+    model = net.model(domains=["local"])
+    model.ir_version = 9
+    model.functions.extend(functions)
+    return model
+
+
+def function(name, node, *domains, **more):
+    imports = [helper.make_opsetid("", 17), *(helper.make_opsetid(each, 1) for each in domains)]
+    return helper.make_function("local", name, ["a"], ["b"], [node], imports, **more)
+
+
+def test_inlining_keeps_default_attributes_and_imports():
+    leaky, call = (
+        helper.make_node("LeakyRelu", ["a"], ["b"]),
+        helper.make_node("Inner", ["a"], ["b"], domain="local"),
+    )
+    for node in (leaky, call):
+        node.attribute.append(helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT))
+    inner = function("Inner", leaky, "com.microsoft", attribute_protos=[helper.make_attribute("alpha", 0.5)])
+    for more, alpha in (
+        ({"attributes": ["alpha"]}, 0.5),
+        ({"attribute_protos": [helper.make_attribute("alpha", 2.0)]}, 2),
+    ):
+        model = inlined(calling(inner, function("Outer", call, "local", **more)))
+        assert not model.functions and attribute(model.graph.node[0], "alpha") == alpha
+        assert "com.microsoft" in {each.domain for each in model.opset_import}
+
+
+def test_a_function_that_cannot_be_inlined_is_refused():
+    with pytest.raises(UsageError, match="calls itself"):
+        inlined(calling(function("Outer", helper.make_node("Outer", ["a"], ["b"], domain="local"), "local")))
+    with pytest.raises(UsageError, match="cannot be inlined"):
+        inlined(calling(function("Outer", helper.make_node("Relu", ["a"], ["b"])), inputs=("x", "x")))

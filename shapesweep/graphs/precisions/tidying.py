@@ -9,13 +9,13 @@ import onnx
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from shapesweep.errors import unknown
+from shapesweep.graphs.functions import inlined
 from shapesweep.graphs.names import Names
 from shapesweep.graphs.precisions.errors import ConversionError
 from shapesweep.graphs.walking import (
     all_graphs,
     all_nodes,
     constant_tensor,
-    inlined,
     name_nodes,
     node_label,
     opset,

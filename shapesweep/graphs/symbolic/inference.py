@@ -9,6 +9,7 @@ from collections.abc import Mapping, MutableMapping
 from onnx import GraphProto, ModelProto, TensorProto
 
 from shapesweep.graphs import walking
+from shapesweep.graphs.functions import inlined
 from shapesweep.graphs.symbolic import arithmetic, layers, layout, sizes  # noqa: F401  (they fill RULES)
 from shapesweep.graphs.symbolic.sizes import Dim
 from shapesweep.graphs.symbolic.tensors import MOST_VALUES, RULES, Findings, Node, Tensor, Unknown
@@ -25,7 +26,7 @@ _PICKING = {
 
 def infer(model: ModelProto, inputs: Mapping[str, Tensor]) -> Findings:
     """The sizes of the model's tensors, and what its nodes demand of them. Large weights need not be loaded."""
-    model = walking.inlined(model)
+    model = inlined(model)
     walking.sort_nodes(model.graph)
     found = Findings(tensors=dict(inputs))
     results = _graph(model.graph, found.tensors, walking.opset(model), found, 1)

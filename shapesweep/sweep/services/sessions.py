@@ -10,8 +10,9 @@ from onnx import ModelProto, NodeProto
 from shapesweep.backends import ort
 from shapesweep.backends.protocol import Refusal
 from shapesweep.graphs import files, skeleton
+from shapesweep.graphs.functions import inlined
 from shapesweep.graphs.rewrites.ceil_pool import overhangs, pad_before_pooling
-from shapesweep.graphs.walking import all_nodes, inlined, node_label
+from shapesweep.graphs.walking import all_nodes, node_label
 
 # Earlier releases miscount a pool's last window just as TensorRT-RTX does, and so would vouch for it.
 _MISCOUNTS = tuple(map(int, ort.VERSION.split(".")[:2])) < (1, 30)
