@@ -19,6 +19,7 @@ def inlined(model: ModelProto) -> ModelProto:
     if not model.functions:
         return model
     sort_nodes(model.graph)  # Calls are numbered in turn, and every reader of a file must get the same names.
+    _share_imports(model)
     functions = list(model.functions)
     callers: dict[tuple[str, str], set[tuple[str, str]]] = {(f.domain, f.name): set() for f in functions}
     for function in functions:
@@ -29,7 +30,7 @@ def inlined(model: ModelProto) -> ModelProto:
         levels.prepare()
         while ready := levels.get_ready():
             for function in (each for each in functions if (each.domain, each.name) in ready):
-                _complete_calls(model, function)
+                _add_defaults(model.graph, function)
             model = inliner.inline_selected_functions(model, list(ready))
             levels.done(*ready)
     except CycleError:
@@ -39,10 +40,17 @@ def inlined(model: ModelProto) -> ModelProto:
     return model
 
 
-def _complete_calls(model: ModelProto, function: FunctionProto) -> None:
+def _add_defaults(graph: GraphProto, function: FunctionProto) -> None:
     wanted = function.domain, function.name, function.overload
-    for call in (n for n in all_nodes(model.graph) if (n.domain, n.op_type, n.overload) == wanted):
+    for call in (n for n in all_nodes(graph) if (n.domain, n.op_type, n.overload) == wanted):
         given = {each.name for each in call.attribute}
         call.attribute.extend(each for each in function.attribute_proto if each.name not in given)
-    imported = {each.domain for each in model.opset_import}
-    model.opset_import.extend(each for each in function.opset_import if each.domain not in imported)
+
+
+def _share_imports(model: ModelProto) -> None:
+    """A function may import another version than the model does, but only where its operators are the same."""
+    versions = {each.domain: each.version for each in model.opset_import}
+    for each in (each for function in model.functions for each in function.opset_import):
+        if each.domain not in versions:
+            model.opset_import.append(each)
+        each.version = versions.setdefault(each.domain, each.version)

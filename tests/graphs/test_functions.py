@@ -99,7 +99,7 @@ def calling(*functions, inputs=("x",)):
 
 
 def function(name, node, *domains, **more):
-    imports = [helper.make_opsetid("", 17), *(helper.make_opsetid(each, 1) for each in domains)]
+    imports = [helper.make_opsetid("", 16), *(helper.make_opsetid(each, 1) for each in domains)]
     return helper.make_function("local", name, ["a"], ["b"], [node], imports, **more)
 
 
