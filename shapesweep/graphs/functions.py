@@ -13,8 +13,8 @@ from shapesweep.graphs.walking import all_nodes, sort_nodes
 def inlined(model: ModelProto) -> ModelProto:
     """A copy with each call replaced by the function's body, or the model itself if it has none.
 
-    ONNX's inliner forgets a function's default attributes and imports. So callers are inlined before what they
-    call, and each call is completed first.
+    ONNX's inliner forgets a function's default attributes. So callers are inlined before what they call, and
+    each call is first given those.
     """
     if not model.functions:
         return model
